@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dlkit import plot
-    from dlkit.experiments.compare import compare, compare_samplers
-    from dlkit.experiments.diagnose import diagnose
-    from dlkit.experiments.sweep import sweep
-    from dlkit.experiments.tune import tune
+    from dlkit.comparison.compare import compare, compare_samplers
+    from dlkit.diagnosis.diagnose import diagnose
     from dlkit.loading.criteo import CriteoBinDataset
     from dlkit.loading.criteo_log import write_criteo_bin
     from dlkit.loading.demo import demo_dataset
     from dlkit.loading.files import open_dataset
     from dlkit.loading.light import LightDataLoader
     from dlkit.loading.tensors import TensorDataLoader
-    from dlkit.measure.stopwatch import benchmark, raw_benchmark
     from dlkit.results.storage import load_results, save_results
     from dlkit.results.summary import summarize
+    from dlkit.study.sweep import sweep
+    from dlkit.timing.benchmark import benchmark, raw_benchmark
+    from dlkit.tuning.tune import tune
     from dlkit.ui.explorer import explore
     from dlkit.ui.one_call import check_dataloader_speed
     from dlkit.ui.report import report
@@ -52,21 +52,21 @@ _HOMES = {
     "CriteoBinDataset": "loading.criteo",
     "LightDataLoader": "loading.light",
     "TensorDataLoader": "loading.tensors",
-    "benchmark": "measure.stopwatch",
+    "benchmark": "timing.benchmark",
     "check_dataloader_speed": "ui.one_call",
-    "compare": "experiments.compare",
-    "compare_samplers": "experiments.compare",
+    "compare": "comparison.compare",
+    "compare_samplers": "comparison.compare",
     "demo_dataset": "loading.demo",
-    "diagnose": "experiments.diagnose",
+    "diagnose": "diagnosis.diagnose",
     "explore": "ui.explorer",
     "load_results": "results.storage",
     "open_dataset": "loading.files",
-    "raw_benchmark": "measure.stopwatch",
+    "raw_benchmark": "timing.benchmark",
     "report": "ui.report",
     "save_results": "results.storage",
     "summarize": "results.summary",
-    "sweep": "experiments.sweep",
-    "tune": "experiments.tune",
+    "sweep": "study.sweep",
+    "tune": "tuning.tune",
     "write_criteo_bin": "loading.criteo_log",
 }
 

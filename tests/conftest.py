@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dlkit.measure.machine import hardware
+from dlkit.process.machine import hardware
 
 
 def pytest_runtest_setup(item):

@@ -9,7 +9,7 @@ from dlkit.common.words import number
 from dlkit.plot import theme
 
 if TYPE_CHECKING:
-    from dlkit.measure.timing import Timing
+    from dlkit.timing.result import Timing
 
 _MOST_POINTS = 2000
 

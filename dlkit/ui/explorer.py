@@ -14,13 +14,13 @@ import pandas as pd
 
 from dlkit import plot
 from dlkit.common.words import duration, plural
-from dlkit.experiments.advice import Advice
-from dlkit.experiments.sweep import Sweep
-from dlkit.experiments.tune import Tuning
 from dlkit.plot import theme
 from dlkit.results.columns import to_frame
 from dlkit.results.groups import split
 from dlkit.results.storage import save_results
+from dlkit.study.sweep import Sweep
+from dlkit.tuning.advice import Advice
+from dlkit.tuning.tune import Tuning
 from dlkit.ui import fragments, sources
 from dlkit.ui.controls import Controls, row
 from dlkit.ui.report import report

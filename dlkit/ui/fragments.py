@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from dlkit.common.words import number
-from dlkit.experiments.snippet import loader_code
 from dlkit.plot import theme
 from dlkit.plot.metrics import METRICS
 from dlkit.results.columns import SETTING
 from dlkit.results.groups import Group, Record, describe
+from dlkit.tuning.snippet import loader_code
 
 _MOST_SETTINGS_NAMED = 3
 _BEST = '<td class="words">ok&nbsp;<span class="star">★</span></td>'

@@ -11,11 +11,11 @@ import pandas as pd
 
 from dlkit import plot
 from dlkit.common.words import number
-from dlkit.experiments.sweep import sweep
-from dlkit.measure.machine import hardware
+from dlkit.process.machine import hardware
 from dlkit.results.groups import split
 from dlkit.results.storage import writable, write_whole
 from dlkit.results.summary import summarize
+from dlkit.study.sweep import sweep
 from dlkit.ui import fragments
 from dlkit.ui.report import report
 from dlkit.ui.screen import chart_bundle, in_notebook, show

@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from dlkit.experiments.grid import plan
 from dlkit.loading.files import open_dataset
-from dlkit.measure.machine import hardware, usable_cores
+from dlkit.process.machine import hardware, usable_cores
 from dlkit.results.columns import DTYPES, check_results
 from dlkit.results.storage import load_results
+from dlkit.study.plan import plan
 from dlkit.ui.controls import Controls, Range
 
 _LARGEST_BATCH = 4096

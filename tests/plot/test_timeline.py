@@ -3,7 +3,7 @@ from itertools import accumulate
 import pytest
 
 from dlkit import benchmark, plot
-from dlkit.measure.timing import Timing
+from dlkit.timing.result import Timing
 
 MS = 1_000_000
 

@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import dlkit
-from dlkit.measure.machine import Hardware
+from dlkit.process.machine import Hardware
 from tests.results.frames import failed, frame, grid, row
 
 CHART = "application/vnd.plotly.v1+json"
@@ -186,7 +186,7 @@ def test_a_batch_sampler_disables_the_batch_size_slider(data):
 
 @pytest.mark.parametrize(("accelerator", "trials"), [("cuda", 2), ("mps", 1), (None, 1)])
 def test_pinning_is_offered_only_where_it_can_be_measured(data, monkeypatch, accelerator, trials):
-    for module in ("dlkit.ui.sources", "dlkit.experiments.grid"):
+    for module in ("dlkit.ui.sources", "dlkit.study.plan"):
         monkeypatch.setattr(f"{module}.hardware", lambda: Hardware("Test", accelerator))
     panel = Panel(data, batch_size=4, num_workers=0)
     assert panel.text.startswith(f"{trials} trial")
@@ -239,7 +239,7 @@ def test_an_error_in_a_run_appears_in_the_panel_and_loses_no_trial(data, monkeyp
         on_progress(frame(row()), 1, 2)
         raise OSError("<b>no</b> room")
 
-    monkeypatch.setattr("dlkit.experiments.sweep.Sweep.run", run)
+    monkeypatch.setattr("dlkit.study.sweep.Sweep.run", run)
     panel = Panel(data, **QUICK)
     panel.press("Run")
     panel.wait()

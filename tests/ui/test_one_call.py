@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from dlkit import check_dataloader_speed
-from dlkit.measure.machine import hardware
+from dlkit.process.machine import hardware
 
 DATA = list(range(500))
 

@@ -1,0 +1,1 @@
+"""Whether the data is the same with workers as without."""

@@ -1,0 +1,86 @@
+"""Looking inside a sample or a batch of any structure: its size, and a fingerprint of each field."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from hashlib import blake2b
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+
+Fingerprint = dict[str, bytes]  # a digest for each field of a sample
+
+DEPTH = 8
+FIELDS = 16  # a longer list is one field, such as token ids
+
+
+def fingerprint(sample: Any) -> Fingerprint:
+    """Digest each field apart, so that a random field does not hide the fixed ones."""
+    prints = {}
+    for name, value in _fields(sample, "", 2):
+        digest = blake2b(digest_size=8)
+        for leaf in _leaves(value, DEPTH):
+            digest.update(_content(leaf))
+        prints[name] = digest.digest()
+    return prints
+
+
+def weigh(batch: Any) -> tuple[int, int]:
+    """Return a batch's bytes in tensors, which cross in shared memory, and its bytes in all."""
+    shared = other = 0
+    for leaf in _leaves(batch, DEPTH):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            shared += leaf.nbytes
+        elif isinstance(leaf, np.ndarray):
+            other += leaf.nbytes
+        elif isinstance(leaf, (bytes, str)):
+            other += len(leaf)
+    return shared, shared + other
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
+    if isinstance(value, (torch.Tensor, np.generic, Number, str, bytes, type)) or hasattr(
+        value, "__array_interface__"
+    ):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None if callable(value) and not hasattr(value, "keys") else getattr(value, "__dict__", None)
+
+
+def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+    parts = _parts(value) if depth else None
+    if not parts or (isinstance(value, (list, tuple)) and len(parts) > FIELDS):
+        yield name, value
+        return
+    for key, part in parts.items():
+        yield from _fields(part, f"{name}[{key!r}]", depth - 1)
+
+
+def _leaves(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, (list, tuple)) and all(type(part) in (int, float) for part in value):
+        yield repr(value)
+    elif (parts := _parts(value)) is None:
+        yield value
+    elif depth:
+        for part in parts.values():
+            yield from _leaves(part, depth - 1)
+
+
+def _content(leaf: Any) -> bytes:
+    if isinstance(leaf, torch.Tensor):
+        dense = leaf.detach().cpu().to_dense().contiguous().reshape(-1)
+        return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
+    if hasattr(leaf, "__array_interface__"):  # NumPy, and Pillow's images
+        array = np.asarray(leaf)
+        return repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+    if isinstance(leaf, (bytes, bytearray)):
+        return bytes(leaf)
+    if leaf is None or isinstance(leaf, (Number, str)):
+        return repr(leaf).encode()
+    return type(leaf).__name__.encode()

@@ -1,0 +1,1 @@
+"""`diagnose`: stages, hotspots and findings."""

@@ -1,0 +1,183 @@
+"""Jobs that time the stages of a batch one by one."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, cycle, islice
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data._utils import worker
+from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.dlpack import from_dlpack
+
+from dlkit.common.setting import Setting
+from dlkit.process.job import TrialContext
+from dlkit.study.probes import fetch
+from dlkit.study.trial import run_trial
+from dlkit.study.workload import Workload, map_tensors
+from dlkit.timing.counting import length_of
+from dlkit.timing.window import WindowLimits
+
+T = TypeVar("T")
+
+LOAD_S = 1.0
+REPLAY_S = 0.6
+CACHED = 4
+MOST_BATCHES = 1000
+
+Runs = Callable[[str, Callable[[], Any]], Any]
+
+
+@dataclass
+class Work:
+    """The seconds that a stage takes for one batch, and how many of them are spent on the CPU."""
+
+    seconds: float = 0.0
+    cpu_s: float = 0.0
+
+
+def staged_batches(loader: DataLoader[Any], run: Runs) -> Iterator[Any]:
+    """Load batches as a DataLoader would, for ever, passing each stage through `run(stage, function)`."""
+    dataset, batched = loader.dataset, loader.batch_sampler is not None
+    while True:
+        stream = isinstance(dataset, IterableDataset)
+        source = run(
+            "fetch" if stream else "sampler", partial(iter, dataset if stream else loader._index_sampler)
+        )
+        for delivered in count():
+            try:
+                if not stream:
+                    keys = run("sampler", partial(next, source))
+                    samples = run(
+                        "fetch",
+                        partial(fetch, dataset, keys) if batched else partial(dataset.__getitem__, keys),
+                    )
+                elif batched:
+                    samples = run("fetch", partial(list, islice(source, loader.batch_size))) or next(source)
+                else:
+                    samples = run("fetch", partial(next, source))
+            except StopIteration:
+                if not delivered:
+                    return
+                break
+            yield run("collate", partial(loader.collate_fn, samples))
+
+
+def loader_alone(setting: Setting, context: TrialContext) -> DataLoader[Any]:
+    """Build the loader without workers, with the one thread that a worker would have."""
+    threads = 1 if setting.num_workers else setting.torch_threads
+    return context.loader(setting.replace(num_workers=0, torch_threads=threads))
+
+
+def as_a_worker(job: Callable[[TrialContext], T], context: TrialContext) -> T:
+    """Run a job as if in a loader's only worker, for a dataset that works nowhere else."""
+    before = worker._worker_info
+    worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=context.workload.dataset)
+    try:
+        if init := context.workload.options.get("worker_init_fn"):
+            init(0)
+        return job(context)
+    finally:
+        worker._worker_info = before
+
+
+def for_a_while(batches: Iterator[Any], seconds: float, context: TrialContext) -> Iterator[Any]:
+    """Yield at least two batches if there are two, and then more until the time is up."""
+    deadline = time.perf_counter() + seconds
+    for number, batch in enumerate(islice(batches, MOST_BATCHES)):
+        context.batches += 1
+        yield batch
+        if number and time.perf_counter() > deadline:
+            return
+
+
+def time_loading(setting: Setting, context: TrialContext) -> dict[str, Work]:
+    """Time the sampler, the fetch and the collation, leaving out the first batch's set-up."""
+    totals = {stage: Work() for stage in ("sampler", "fetch", "collate")}
+
+    def run(stage: str, function: Callable[[], Any]) -> Any:
+        cpu_s, started = time.process_time(), time.perf_counter()
+        try:
+            return function()
+        finally:
+            totals[stage].seconds += time.perf_counter() - started
+            totals[stage].cpu_s += time.process_time() - cpu_s
+
+    loader = loader_alone(setting, context)
+    batches = staged_batches(loader, run)
+    next(batches)
+    first, shuffling = copy.deepcopy(totals), totals["sampler"]
+    totals.update({stage: Work() for stage in totals})
+    if not (timed := sum(1 for _ in for_a_while(batches, LOAD_S, context))):
+        return first
+    found = {stage: Work(work.seconds / timed, work.cpu_s / timed) for stage, work in totals.items()}
+    if (length := length_of(loader)) and timed < length:  # what a sampler does at an epoch's start
+        found["sampler"].seconds += shuffling.seconds / length
+    return found
+
+
+def time_replay(setting: Setting, context: TrialContext) -> dict[str, Work]:
+    """Time the transfer and the step on a few cached batches, as if loading were free."""
+    workload, cached = context.workload, _cached(setting, context)
+    torch.set_num_threads(setting.torch_threads)
+    if setting.pin_memory:
+        cached = list(map(pin_memory, cached))
+    totals = {"transfer": Work(), "step": Work()}
+    context.stepping = True
+    for batch in cached[:2]:
+        workload.train(workload.transfer(copy.copy(batch), pinned=setting.pin_memory))
+    replayed = 0
+    for batch in for_a_while(
+        map(copy.copy, cycle(cached)), REPLAY_S, context
+    ):  # a step may take a batch apart
+        workload.synchronize()
+        started = time.perf_counter()
+        moved = workload.transfer(batch, pinned=setting.pin_memory)
+        workload.synchronize()
+        arrived = time.perf_counter()
+        workload.train(moved)
+        workload.synchronize()
+        totals["transfer"].seconds += (arrived - started) * (workload.device != "cpu")
+        totals["step"].seconds += (time.perf_counter() - arrived) * (workload.step is not None)
+        replayed += 1
+    return {stage: Work(work.seconds / replayed) for stage, work in totals.items()}
+
+
+def time_handover(setting: Setting, context: TrialContext) -> dict[str, Work]:
+    """Time a loader whose workers have nothing to do but send a ready batch."""
+    ready = _Ready(_cached(setting, context)[0])
+    context.workload = Workload(ready, {"collate_fn": _unchanged})
+    found = run_trial(
+        setting.replace(batch_size=None, shuffle=False, drop_last=False),
+        WindowLimits(max_s=REPLAY_S),
+        context,
+    )
+    return {"handover": Work(found.batch_s)}
+
+
+def _cached(setting: Setting, context: TrialContext) -> list[Any]:
+    batches = staged_batches(loader_alone(setting, context), lambda _stage, function: function())
+    return list(islice(for_a_while(batches, REPLAY_S / 2, context), CACHED))
+
+
+class _Ready(IterableDataset[Any]):
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield map_tensors(self._batch, _alias)
+
+
+def _alias(item: Any) -> Any:
+    """Give a tensor's memory a new storage, so that it must be copied to shared memory like a new batch."""
+    plain = type(item) is torch.Tensor and item.layout == torch.strided
+    return from_dlpack(item.detach()) if plain else copy.deepcopy(item)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

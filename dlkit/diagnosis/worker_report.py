@@ -1,0 +1,131 @@
+"""What a worker does as it reads: its random numbers, its memory and its threads."""
+
+import gc
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch.utils.data import IterableDataset
+
+from dlkit.checks.fingerprints import fingerprint
+from dlkit.process import workers
+from dlkit.process.objects import walk
+from dlkit.study.probes import fetch
+
+DRAWS = 8  # samples over which the generators are watched
+GROW_S = 0.25  # for each of two spells of reading
+WARM_S = 0.15
+BUSY_SHARE = 0.15  # of the busiest thread's CPU time
+
+
+@dataclass(frozen=True)
+class WorkerReport:
+    """One worker's account of itself."""
+
+    delivered: bool
+    generators: dict[str, bytes]  # the first state of each generator that samples draw from
+    growth: tuple[int, int]  # bytes of private memory gained in each of two spells
+    reads: int  # in those spells
+    length: int | None
+    copied: int  # bytes of pickled dataset that a worker that is no fork was sent
+    busy_threads: int
+
+
+def report_on_worker(keys: list[Any], batched: bool, dataset: Any) -> WorkerReport:
+    """Read samples in a worker and watch it. `keys` are indices that are known to work."""
+    threads = _thread_times()
+    states = _generators(dataset)
+    first = {name: state() for name, state in states.items()}
+    samples = _samples(keys, batched, dataset)
+    changes = dict.fromkeys(states, 0)
+    before, read, deadline = first, 0, time.perf_counter() + 2 * WARM_S
+    for _ in islice(samples, DRAWS):
+        now = {name: state() for name, state in states.items()}
+        changes = {name: changes[name] + (now[name] != before[name]) for name in states}
+        before, read = now, read + 1
+        if read > 2 and time.perf_counter() > deadline:
+            break
+    # A stream may shuffle its shards alike in every worker on purpose, but not with a draw a sample.
+    drawn = {name: first[name] for name in states if changes[name] > max(1, read / 2)}
+
+    gc.freeze()  # one full collection copies pages too, but only once
+    _private_bytes()
+    _read_for(samples, WARM_S)
+    sizes, reads = [_private_bytes()], 0
+    for _ in range(2):
+        reads += _read_for(samples, GROW_S)
+        sizes.append(_private_bytes())
+    spent = [seconds - threads.get(thread, 0.0) for thread, seconds in _thread_times().items()]
+    busy = sum(seconds > max(0.05, BUSY_SHARE * max(spent)) for seconds in spent)
+    length = None if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) else len(dataset)
+    growth = (sizes[1] - sizes[0], sizes[2] - sizes[1])
+    return WorkerReport(bool(read), drawn, growth, reads, length, workers.received_bytes, busy)
+
+
+def _samples(keys: list[Any], batched: bool, dataset: Any) -> Iterator[Any]:
+    if isinstance(dataset, IterableDataset):
+        yield from dataset
+        return
+    anywhere = isinstance(dataset, Sized) and all(type(key) is int for key in keys)
+    order = random.Random(0)
+    while keys or anywhere:
+        key = order.randrange(len(dataset)) if anywhere else order.choice(keys)
+        yield fetch(dataset, [key]) if batched else dataset[key]
+
+
+def _read_for(samples: Iterator[Any], seconds: float) -> int:
+    deadline, count = time.perf_counter() + seconds, 0
+    for count, _ in enumerate(samples, 1):  # noqa: B007
+        if time.perf_counter() > deadline:
+            break
+    return count
+
+
+def _generators(dataset: Any) -> dict[str, Callable[[], bytes]]:
+    """Find the random generators that the dataset may draw from, each as a function giving its state."""
+    found: dict[str, Callable[[], Any]] = {
+        "NumPy's global generator": np.random.get_state,
+        "Python's global generator": random.getstate,
+        "torch's global generator": torch.get_rng_state,
+    }
+    for path, obj in walk({"dataset": dataset}):
+        if isinstance(obj, np.random.Generator):
+            found[f"`{path}`"] = lambda obj=obj: repr(obj.bit_generator.state)  # type: ignore[misc]
+        elif isinstance(obj, (np.random.RandomState, torch.Generator)):
+            found[f"`{path}`"] = obj.get_state
+        elif type(obj) is random.Random:
+            found[f"`{path}`"] = obj.getstate
+    return {name: partial(_digest, state) for name, state in found.items()}
+
+
+def _digest(state: Callable[[], Any]) -> bytes:
+    return b"".join(fingerprint(state()).values())
+
+
+def _private_bytes() -> int:
+    """Return the memory that is this process's alone, less mapped files. macOS does not tell them apart."""
+    if sys.platform == "linux":
+        total = dirty = 0
+        with Path("/proc/self/smaps").open("rb") as lines:  # psutil's parsing would itself grow the heap
+            for line in lines:
+                if line.startswith(b"Private_Dirty:"):
+                    dirty = int(line.split()[1])
+                elif line.startswith(b"Anonymous:"):
+                    total += min(dirty, int(line.split()[1]))
+        return total * 1024
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().private
+    return 0
+
+
+def _thread_times() -> dict[int, float]:
+    return {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}

@@ -1,1 +1,0 @@
-"""What to measure next: sweep, compare, tune, diagnose and the data checks."""

@@ -1,1 +1,0 @@
-"""Clock and processes: timing an iterable, one trial, its process, and facts about the machine."""

@@ -1,0 +1,1 @@
+"""Running a function in a supervised child process. Nothing here knows what it measures."""

@@ -1,0 +1,167 @@
+"""Starting the trial's process, as a fork or as a clean interpreter."""
+
+import ctypes
+import gc
+import multiprocessing.process
+import os
+import re
+import signal
+import subprocess
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import resource_tracker
+from pathlib import Path
+
+import psutil
+from torch.utils.data._utils import signal_handling
+
+from dlkit.process import child
+from dlkit.process.channel import Channel
+from dlkit.process.tree import ProcessTree
+from dlkit.study.workload import Workload
+
+LOG_FILE = "log"
+# Collections would slow the import of torch, and then scan its objects after every job.
+_BOOT = """
+import gc, sys
+sys.path[:] = sys.argv[2:]
+gc.disable()
+from dlkit.process.child import main
+gc.freeze()
+gc.enable()
+main(sys.argv[1])
+"""
+
+
+@dataclass
+class Child:
+    """The kernel's handle on the trial's process."""
+
+    tree: ProcessTree
+    channel: Channel
+    poll: Callable[[], int | None]  # the exit code, once it has one
+    wait: Callable[[float], object]
+
+    def end(self) -> None:
+        self.tree.end()
+        with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):  # stuck in a read that ignores kills
+            self.wait(1)
+        self.channel.close()
+
+
+def spawn(scratch: Path) -> Child:
+    """Start a clean child. multiprocessing would fix the kernel's start method, and the child's."""
+    (down_read, down_write), (up_read, up_write) = os.pipe(), os.pipe()
+    paths = [*map(str, sys.path), str(Path(__file__).parents[2])]
+    flags = 0
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP
+    try:
+        with (scratch / LOG_FILE).open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, str(scratch), *paths],
+                stdin=down_read,
+                stdout=up_write,
+                stderr=log,
+                start_new_session=True,
+                creationflags=flags,
+            )
+    finally:
+        os.close(down_read)
+        os.close(up_write)
+    return Child(ProcessTree(process.pid), Channel(up_read, down_write), process.poll, process.wait)
+
+
+def fork(scratch: Path, workload: Workload) -> Child:
+    """Fork the kernel, which costs no copy of the data."""
+    if sys.platform == "win32":
+        raise ValueError("Windows cannot fork; pass isolation='spawn'.")
+    (down_read, down_write), (up_read, up_write) = os.pipe(), os.pipe()
+    _pause_openmp()
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about threads
+            pid = os.fork()
+    except OSError:
+        for descriptor in (down_read, down_write, up_read, up_write):
+            os.close(descriptor)
+        raise
+    if pid == 0:
+        try:
+            os.close(down_write)
+            os.close(up_read)
+            _detach_from_kernel(scratch)
+            child.serve(Channel(down_read, up_write), scratch, lambda _defaults: workload)
+        except BaseException:  # noqa: BLE001
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    os.close(down_read)
+    os.close(up_write)
+    process = psutil.Process(pid)
+
+    def poll() -> int | None:
+        with suppress(psutil.TimeoutExpired):
+            return int(process.wait(0) or 0)
+        return None
+
+    return Child(ProcessTree(pid), Channel(up_read, down_write), poll, process.wait)
+
+
+def shared_offsets() -> dict[int, tuple[str, int]]:
+    """Return the path and position of each file that is open for reading, by descriptor."""
+    if sys.platform == "win32":
+        return {}
+    import fcntl
+
+    found = {}
+    for file in psutil.Process().open_files():
+        with suppress(OSError):
+            if fcntl.fcntl(file.fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                found[file.fd] = (file.path, os.lseek(file.fd, 0, os.SEEK_CUR))
+    return found
+
+
+def _pause_openmp() -> None:
+    """Stop GNU OpenMP's idle threads, which a fork would wait for at its first parallel operation."""
+    if sys.platform == "linux":
+        for path in set(
+            re.findall(rb"/.*libgomp[^/\n]*\.so[.\d]*$", Path("/proc/self/maps").read_bytes(), re.M)
+        ):
+            with suppress(AttributeError):  # before GCC 9
+                ctypes.CDLL(os.fsdecode(path)).omp_pause_resource_all(1)
+
+
+def _detach_from_kernel(scratch: Path) -> None:
+    """Cut a fork's ties to the kernel's signals, output, helper processes and file positions."""
+    if sys.platform == "win32":
+        return
+    from multiprocessing import forkserver
+
+    gc.freeze()  # the kernel's garbage has finalisers, and scanning its objects would copy their pages
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    signal_handling._SIGCHLD_handler_set = False  # so that torch sets its handler again
+    log = os.open(scratch / LOG_FILE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1, errors="replace")
+
+    vars(multiprocessing.process)["_children"] = set()
+    vars(multiprocessing.process.BaseProcess)["_after_fork"]()  # so that a Manager's proxies reconnect
+    preload = vars(forkserver._forkserver)["_preload_modules"]
+    for helper in (resource_tracker._resource_tracker, forkserver._forkserver):
+        type(helper).__init__(helper)
+    forkserver.set_forkserver_preload(preload)
+    for descriptor, (path, position) in shared_offsets().items():
+        with suppress(OSError):
+            own = os.open(path, os.O_RDONLY)
+            os.lseek(own, position, os.SEEK_SET)
+            os.dup2(own, descriptor, inheritable=False)
+            os.close(own)

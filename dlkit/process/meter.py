@@ -1,0 +1,71 @@
+"""What a job costs while it runs, and whether it is about to exhaust the machine."""
+
+import os
+import time
+from dataclasses import dataclass
+
+import psutil
+
+from dlkit.process import faults, machine
+from dlkit.process.faults import Failure
+from dlkit.process.tree import ProcessTree
+
+RESERVE_BYTES = 2**30  # of RAM kept free for the kernel, at most
+RESERVE_SHARE = 0.15
+SHARED_RESERVE_SHARE = 0.02
+JUDGE_S = 0.25  # CPU time is counted in ticks too coarse for a shorter span
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A job's use of the machine."""
+
+    cpu_cores: float | None = None
+    memory_mb: float | None = None
+    foreign_cores: float = 0.0  # kept busy by other programs
+
+
+class Meter:
+    """Samples a process tree from outside the timed thread."""
+
+    def __init__(self, tree: ProcessTree) -> None:
+        self._tree = tree
+        self._ram, self._shared = machine.free_memory(), machine.free_shared_memory()
+        self._memory = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Leave the CPU time so far out of the figure."""
+        self._start = self._steady = self._reading()
+
+    def mark_steady(self, *, weigh: bool) -> None:
+        """Leave start-up out of the CPU figure. `weigh` is for workers that may be gone by the end."""
+        self._memory = self._tree.memory() if weigh else 0  # reading it holds the workers up a little
+        self._steady = self._reading()
+
+    def danger(self) -> Failure | None:
+        """Say why the job must end now, if it must."""
+        ram, shared = machine.free_memory(), machine.free_shared_memory()
+        if ram < min(RESERVE_BYTES, RESERVE_SHARE * self._ram):
+            return faults.out_of_memory(self._ram - ram, ram)
+        if self._shared and shared is not None and shared < SHARED_RESERVE_SHARE * self._shared:
+            return faults.out_of_shared_memory()
+        return None
+
+    def cost(self) -> Cost:
+        end = self._reading()
+        begin = self._steady if end[0] - self._steady[0] >= JUDGE_S else self._start
+        wall, own, everyone, kernel = (after - before for after, before in zip(end, begin, strict=True))
+        foreign = max(0.0, everyone - own - kernel) / wall if wall >= JUDGE_S else 0.0
+        memory = max(self._memory, self._tree.memory())
+        return Cost(max(0.0, own) / wall, memory / 2**20, foreign)
+
+    def _reading(self) -> tuple[float, float, float, float]:
+        own, times = self._tree.cpu_s(), psutil.cpu_times()
+        everyone = times.user + times.system + getattr(times, "nice", 0.0) + getattr(times, "steal", 0.0)
+        return time.perf_counter(), own, everyone, time.process_time()
+
+
+def crowded(cost: Cost) -> bool:
+    """Say whether other programs left the job less than three quarters of its cores."""
+    return (os.cpu_count() or 1) - cost.foreign_cores < 0.75 * machine.usable_cores()

@@ -1,0 +1,182 @@
+"""A loader's workers, started so that they can be timed apart, explained and stopped."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
+from multiprocessing.context import BaseContext
+from multiprocessing.queues import Queue
+from typing import Any, NoReturn
+
+from torch.utils.data import _utils
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from dlkit.process import faults
+from dlkit.process.faults import Failure, JobError
+from dlkit.process.transport import dumps_for_worker
+
+JOIN_S = 0.01  # torch would give each busy worker 5 s to stop
+POLL_S = 0.2  # and take 5 s to notice a dead one that sends it no SIGCHLD
+FAILURE_BYTES = 8192
+
+
+class WorkerStatus:
+    """Memory shared with the workers: when each was ready, and why one failed. It needs no lock."""
+
+    def __init__(self, context: Any, workers: int) -> None:
+        self.booted = context.RawArray("b", workers)
+        self.ready = context.RawArray("d", workers)
+        self._failure = context.RawArray("c", workers * FAILURE_BYTES)
+
+    def clear(self) -> None:
+        self.booted[:] = self.ready[:] = [0] * len(self.ready)
+
+    def fail(self, worker: int, failure: Failure) -> NoReturn:
+        """Leave the reason and end this worker, which is what wakes the loop."""
+        message = pickle.dumps(failure)
+        self._failure[worker * FAILURE_BYTES : worker * FAILURE_BYTES + len(message)] = message
+        os._exit(1)
+
+    def failure(self) -> Failure | None:
+        raw = self._failure.raw
+        written = (start for start in range(0, len(raw), FAILURE_BYTES) if raw[start])
+        return next((pickle.loads(raw[start:]) for start in written), None)
+
+
+class WorkerContext(BaseContext):
+    """A multiprocessing context for one DataLoader, which it takes as `multiprocessing_context`."""
+
+    def __init__(self, method: str, workers: int, *, main_is_importable: bool) -> None:
+        self._base: Any = multiprocessing.get_context(method)
+        self._name = method
+        self._main_is_importable = main_is_importable
+        self.status = WorkerStatus(self._base, workers)
+        self.processes: list[Any] = []
+        self.caveat = ""
+
+    def get_context(self, method: str | None = None) -> Any:
+        return self._base
+
+    def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> Any:  # noqa: N802
+        workers = len(self.status.ready)
+        if len(self.processes) == workers:  # a new epoch's workers
+            self.processes = []
+            self.status.clear()
+        carried = args if self._name == "fork" else _ByValue(args, self._pickled)
+        process = self._base.Process(target=_work, args=(self.status, len(self.processes), target, carried))
+        self.processes.append(process)
+        return process
+
+    @property
+    def booting(self) -> bool:
+        """Whether some worker is still starting Python, before any of the user's code."""
+        return bool(self.processes) and not all(self.status.booted)
+
+    def failure(self) -> Failure | None:
+        """Return what went wrong in a worker, if anything did."""
+        if reported := self.status.failure():
+            return reported
+        codes = [process.exitcode for process in self.processes]
+        return next((faults.death("A worker", code) for code in codes if code), None)
+
+    def await_death(self) -> None:
+        """Wait a moment for a worker to exit."""
+        if wait([process.sentinel for process in self.processes if process.pid], POLL_S):
+            time.sleep(JOIN_S)
+
+    def kill_all(self) -> None:
+        """End the workers that are left, and reap them."""
+        for process in (each for each in self.processes if each.pid):
+            with suppress(RuntimeError):  # torch's SIGCHLD handler objects to a kill
+                process.kill()
+                process.join(1)
+
+    def _pickled(self, args: tuple[Any, ...]) -> bytes:
+        try:
+            blob, caveat = dumps_for_worker(
+                {"dataset": args[1], "loader": args}, main_is_importable=self._main_is_importable
+            )
+        except pickle.PicklingError as error:
+            remedy = "Create that object on first use, inside the worker."
+            raise JobError(Failure("error", f"For {self._name} workers, {error}", remedy)) from error
+        if caveat:
+            self.caveat = f"With {self._name} workers your own DataLoader {caveat}"
+        return blob
+
+
+@contextmanager
+def short_timeouts() -> Iterator[None]:
+    """Shorten torch's waits for workers, and keep spawned ones from running the user's script again."""
+    poll, main = _MultiProcessingDataLoaderIter._try_get_data, vars(sys.modules["__main__"])
+    before = _utils.MP_STATUS_CHECK_INTERVAL, poll.__defaults__
+    hidden: dict[str, Any] = {name: main.pop(name) for name in ("__file__", "__spec__") if name in main}
+    main["__spec__"] = None
+    _utils.MP_STATUS_CHECK_INTERVAL, poll.__defaults__ = JOIN_S, (POLL_S,)
+    try:
+        yield
+    finally:
+        _utils.MP_STATUS_CHECK_INTERVAL, poll.__defaults__ = before
+        main.update(hidden)
+
+
+class _ByValue:
+    """Arguments that are pickled our way, at the moment that multiprocessing pickles them."""
+
+    def __init__(self, args: tuple[Any, ...], pickled: Callable[[tuple[Any, ...]], bytes]) -> None:
+        self._args, self._pickled = args, pickled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytearray, (self._pickled(self._args),)
+
+
+def start_together(init: Callable[[int], None] | None, worker: int) -> None:
+    """Run the user's `worker_init_fn` in a Crew's worker, then wait for the others to be ready.
+
+    This keeps start-up out of the throughput, even in an epoch of one round.
+    """
+    if init:
+        init(worker)
+    _status.ready[worker] = time.perf_counter()
+    while not all(_status.ready):
+        time.sleep(0.001)
+
+
+# These two are set in each worker.
+_status: WorkerStatus
+received_bytes = 0
+
+
+def _work(status: WorkerStatus, worker: int, loop: Callable[..., None], args: Any) -> None:
+    """Run torch's worker loop, reporting a fault while its traceback is alive.
+
+    torch would flatten an exception to text, and only print the reason why a batch cannot be sent.
+    """
+    global _status, received_bytes
+    _status = status
+
+    def raised(*_: Any, **__: Any) -> NoReturn:
+        status.fail(worker, faults.explain(sys.exception() or RuntimeError()))
+
+    def unsent(error: BaseException, *_: Any) -> NoReturn:
+        status.fail(worker, faults.undeliverable(error))
+
+    def unserved(_kind: Any, error: BaseException, _traceback: Any) -> None:
+        if limit := faults.exhaustion(str(error)):  # in the thread that hands out descriptors
+            status.fail(worker, limit)
+
+    vars(_utils.worker)["ExceptionWrapper"] = raised
+    Queue._on_queue_feeder_error = staticmethod(unsent)  # type: ignore[attr-defined]
+    sys.excepthook = unserved
+    try:
+        if isinstance(args, bytearray):
+            blob, args = args, pickle.loads(args)["loader"]
+            received_bytes = len(blob)
+            blob.clear()
+        status.booted[worker] = 1
+        loop(*args)
+    except Exception:  # noqa: BLE001
+        raised()

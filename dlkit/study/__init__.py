@@ -1,0 +1,1 @@
+"""Trials of one workload at many settings, and `sweep`."""

@@ -1,0 +1,119 @@
+"""What is learnt about the data before it is timed: will a setting fit, and will its workers deliver it?"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+from dlkit.checks.verdicts import Verdict, judge_samples, judge_stream, unchecked
+from dlkit.common.setting import Setting
+from dlkit.common.words import plural, size
+from dlkit.process import machine
+from dlkit.process.faults import Failure
+from dlkit.process.job import TrialContext
+from dlkit.process.runner import Runner
+from dlkit.study import probes
+from dlkit.study.plan import Plan
+from dlkit.study.probes import Survey
+
+T = TypeVar("T")
+
+PROBE_S = 3.0
+MOST_FORKED = 16
+MOST_SPAWNED = 3  # each of these takes seconds to start
+
+
+class Guards:
+    """Runs each probe at most once, when a setting first needs it."""
+
+    def __init__(self, plan: Plan, runner: Runner, deadline: float) -> None:
+        self._plan, self._runner, self._deadline = plan, runner, deadline
+        self._verdicts: dict[tuple[str | None, int], Verdict] = {}
+        self._counts = sorted(count for count in plan.axes.get("num_workers", ()) if count > 1) or [2]
+
+    @cached_property
+    def survey(self) -> Survey | Failure:
+        """The data as zero workers see it."""
+        if self._runner.isolation == "none":  # a probe would open the kernel's handles and use up its streams
+            return Failure("skipped", "isolation='none' has no process to spare", "")
+        return self._survey()
+
+    def memory_shortfall(self, setting: Setting) -> Failure | None:
+        """Say why the batches in flight at this setting cannot fit in memory, if they cannot."""
+        if isinstance(survey := self.survey, Failure):
+            return None
+        shared, total = survey.batch_bytes(setting.batch_size)
+        epoch = math.ceil(survey.length / (setting.batch_size or 1)) if survey.length else math.inf
+        queued = int(min(setting.backlog, epoch))
+        for what, count, each, free in (
+            ("shared memory", queued, shared, machine.free_shared_memory()),
+            ("RAM", int(min(queued + 2, epoch)), total, machine.free_memory()),  # one in use, one being built
+        ):
+            if free is not None and count * each > free:
+                cause = (
+                    f"Needs {size(count * each)} of {what} for {plural(count, 'batch')} of {size(each)} "
+                    f"in flight, and {size(free)} is free"
+                )
+                more = ", or enlarge it (docker run --shm-size)" if what != "RAM" else ""
+                return Failure("skipped", cause, f"Lower num_workers, prefetch_factor or batch_size{more}.")
+        return None
+
+    def verdict(self, setting: Setting) -> Verdict:
+        """Say whether this setting's workers deliver what zero workers do."""
+        workers, stream = setting.num_workers, self._plan.workload.is_stream
+        if workers < 1 + stream:
+            return Verdict()
+        if not stream:
+            verdict = self._at(setting, 2)
+            return verdict if workers > 1 or verdict.even_alone else Verdict()
+        if setting.multiprocessing_context != "fork":
+            return self._at(setting, min(self._counts[-1], MOST_SPAWNED))
+        # Sharding may be right for some counts only. Where the two ends agree, those between are taken to.
+        low, high = (self._at(setting, min(self._counts[end], MOST_FORKED)) for end in (0, -1))
+        if low.wrong != high.wrong:
+            return self._at(setting, min(workers, MOST_FORKED))
+        return high if workers >= self._counts[-1] else low
+
+    def probe(self, job: Callable[[TrialContext], T]) -> T | Failure:
+        """Run a job that must be quick."""
+        stall_s = max(1.5, min(self._plan.stall_s, PROBE_S))
+        return self._runner.run(job, stall_s=stall_s, deadline=self._deadline).result
+
+    def _survey(self) -> Survey | Failure:
+        batch_size = self._plan.axes.get("batch_size", [self._plan.base.batch_size])[0]
+        return self.probe(partial(probes.survey, self._plan.base.replace(batch_size=batch_size)))
+
+    @cached_property
+    def _second_survey(self) -> Survey | Failure:
+        return self._survey()
+
+    def _at(self, setting: Setting, workers: int) -> Verdict:
+        key = setting.multiprocessing_context, workers
+        if key not in self._verdicts:
+            self._verdicts[key] = self._judge(setting.replace(num_workers=workers))
+        return self._verdicts[key]
+
+    def _judge(self, setting: Setting) -> Verdict:
+        stream = self._plan.workload.is_stream
+        if isinstance(one := self.survey, Failure):
+            return _not_read(one, "without workers")
+        if isinstance(two := self._second_survey if stream else one, Failure):
+            return _not_read(two, "without workers")
+        batched = self._plan.workload.is_batched(setting)
+        read: Any = probes.read_stream if stream else partial(probes.read_keys, one.keys, batched)
+        if isinstance(found := self.probe(partial(probes.in_workers, setting, read)), Failure):
+            return _not_read(found, "in workers")
+        readings, shared_file = found
+        if stream:
+            return judge_stream(one.reading, two.reading, readings, shared_file=shared_file)
+        if not one.keys:
+            return unchecked("no sample could be read without workers")
+        return judge_samples(one.reading, readings, shared_file=shared_file)
+
+
+def _not_read(failure: Failure, where: str) -> Verdict:
+    if failure.status == "skipped":
+        return unchecked(failure.cause[0].lower() + failure.cause[1:])
+    return unchecked(
+        f"reading a few samples {where} {'took too long' if failure.status == 'timeout' else 'failed'}"
+    )

@@ -1,0 +1,176 @@
+"""DataLoader's own options, as given or as found on a loader: checked, and split into fixed and varied."""
+
+import copy
+import inspect
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from multiprocessing.context import BaseContext
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from dlkit.common import arguments
+from dlkit.common.setting import Setting
+from dlkit.study.workload import Workload
+
+
+def _start_method(name: str, value: object) -> str | None:
+    method = value.get_start_method() if isinstance(value, BaseContext) else value
+    if method not in (None, *(methods := multiprocessing.get_all_start_methods())):
+        raise ValueError(f"{name}={value!r} is not a start method on this platform; use one of {methods}.")
+    return None if method is None else str(method)
+
+
+def whole_or_none(name: str, value: object) -> int | None:
+    return None if value is None else arguments.whole(name, value)
+
+
+AXES: dict[str, Callable[[str, object], Any]] = {
+    "multiprocessing_context": _start_method,
+    "batch_size": whole_or_none,
+    "num_workers": partial(arguments.whole, least=0),
+    "pin_memory": arguments.flag,
+    "prefetch_factor": whole_or_none,
+    "persistent_workers": arguments.flag,
+    "in_order": arguments.flag,
+    "torch_threads": arguments.whole,
+}
+FLAGS = ("shuffle", "drop_last")
+OTHERS = tuple(
+    name for name in list(inspect.signature(DataLoader).parameters)[1:] if name not in (*AXES, *FLAGS)
+)
+
+
+def _is_list(value: object) -> bool:
+    return (
+        isinstance(value, Iterable) and not isinstance(value, (str, bytes)) and getattr(value, "ndim", 1) > 0
+    )
+
+
+def axis_values(name: str, given: Any) -> list[Any]:
+    """Return an axis's values, checked and without duplicates. A single value is an axis of one."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not (values := list(given) if _is_list(given) else [given]):
+        raise ValueError(f"{name}={given!r} holds no values; give at least one, or leave it out.")
+    return list(dict.fromkeys(AXES[name](name, value) for value in values))
+
+
+def split_data(data: Any, options: dict[str, Any]) -> tuple[Workload, Setting]:
+    """Split the data and its options into what trials share and the setting that axes vary."""
+    for name in (*FLAGS, *OTHERS):
+        if name in options and not name.endswith("sampler") and _is_list(options[name]):
+            raise TypeError(
+                f"{name}={options[name]!r} cannot be an axis. Pass one value; to compare several, sweep once "
+                "for each and join the results with pd.concat."
+            )
+    flags = {name: arguments.flag(name, options[name]) for name in FLAGS if options.get(name) is not None}
+    given = {name: options[name] for name in OTHERS if options.get(name) is not None}
+    for name in ("collate_fn", "worker_init_fn"):
+        if name in given and not callable(given[name]):
+            raise TypeError(f"{name}={given[name]!r} is not a function.")
+    if flags.get("shuffle") and (clash := {"sampler", "batch_sampler"} & set(given)):
+        raise ValueError(f"shuffle=True cannot be combined with a {clash.pop()}; shuffle in the sampler.")
+
+    setting = Setting(torch_threads=torch.get_num_threads())
+    if isinstance(data, DataLoader):
+        workload, setting = _from_loader(data, setting)
+        if flags.get("shuffle", setting.shuffle) != setting.shuffle:
+            if (
+                type(workload.options.get("sampler")) not in (type(None), RandomSampler)
+                or not data.batch_size
+            ):
+                raise ValueError("shuffle cannot be changed on a loader with its own sampler; leave it out.")
+            workload.options.pop("sampler", None)
+        workload.options.update(given)
+    else:
+        _check_dataset(data, own_keys="sampler" in given or "batch_sampler" in given)
+        workload = Workload(data, given)
+    if (batches := workload.options.get("batch_sampler")) is not None:
+        if options.get("batch_size") is not None or flags.get("drop_last"):
+            name = "drop_last" if flags.get("drop_last") else "batch_size"
+            raise ValueError(
+                f"{name}={options[name]!r} cannot be set, as the batch_sampler decides it; leave it out."
+            )
+        workload.options.pop("sampler", None)
+        setting = replace(setting, batch_size=None)
+    sampler = workload.options.get("sampler", batches)
+    shuffle, drop_last = flags.get("shuffle") or _shuffles(sampler), flags.get("drop_last", setting.drop_last)
+    return workload, replace(setting, shuffle=shuffle, drop_last=drop_last)
+
+
+def _from_loader(loader: DataLoader[Any], setting: Setting) -> tuple[Workload, Setting]:
+    template = copy.copy(loader)
+    template._iterator = None
+    if any(isinstance(value, _BaseDataLoaderIter) for value in vars(template).values()):
+        raise TypeError(
+            f"{type(loader).__name__} keeps its own workers running; pass its dataset and options."
+        )
+    options = {
+        name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "generator", "timeout")
+    }
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        options["batch_sampler"] = loader.batch_sampler
+    elif loader.batch_sampler is not None and type(loader.batch_sampler) is not BatchSampler:
+        options["batch_sampler"] = loader.batch_sampler  # a subclass replaced the one that torch made
+    elif not isinstance(loader.dataset, IterableDataset) and type(loader.sampler) is not SequentialSampler:
+        options["sampler"] = loader.sampler
+    own = {name: AXES[name](name, getattr(loader, name)) for name in AXES if name != "torch_threads"}
+    shuffle = _shuffles(options.get("sampler", options.get("batch_sampler")))
+    setting = replace(setting, **own, shuffle=shuffle, drop_last=bool(loader.drop_last))
+    kept = {name: value for name, value in options.items() if value is not None}
+    return Workload(loader.dataset, kept, template), setting
+
+
+def _check_dataset(data: Any, *, own_keys: bool) -> None:
+    kind = type(data).__name__
+    if isinstance(data, (str, bytes, os.PathLike)):
+        raise TypeError(f"data={data!r} is a path, not a dataset; pass dlkit.open_dataset(path).")
+    if isinstance(data, type):
+        raise TypeError(f"data is the class {data.__name__}; pass an instance of it.")
+    if isinstance(data, Mapping) and data and 0 not in data and not own_keys:
+        raise TypeError(f"data is a {kind} with the keys {list(data)[:5]}; pass one dataset, indexed from 0.")
+    if not isinstance(data, IterableDataset) and not hasattr(data, "__getitem__"):
+        remedy = "wrap it in an IterableDataset, or time it with dlkit.benchmark"
+        if not isinstance(data, Iterable):
+            remedy = "pass a Dataset, a sequence or a DataLoader"
+        raise TypeError(f"data is a {kind}, which a DataLoader cannot read; {remedy}.")
+    if isinstance(data, (list, tuple, range, dict)) and not data:
+        raise ValueError(f"data is an empty {kind}; pass at least one sample.")
+
+
+def _shuffles(sampler: Any) -> bool:
+    if isinstance(sampler, (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)):
+        return True
+    inner = getattr(sampler, "sampler", None)
+    return getattr(sampler, "shuffle", None) is True or (inner is not None and _shuffles(inner))
+
+
+class _Stream(IterableDataset[int]):
+    def __iter__(self) -> Iterator[int]:
+        return iter(())
+
+
+def let_torch_check(workload: Workload, base: Setting, axes: dict[str, list[Any]]) -> None:
+    """Have DataLoader refuse options that clash, on a stand-in for the data."""
+    if not (
+        workload.is_stream
+        or hasattr(workload.dataset, "__len__")
+        or {"sampler", "batch_sampler"} & set(workload.options)
+    ):
+        raise TypeError(f"{type(workload.dataset).__name__} has no __len__; add one, or pass a sampler.")
+    stand_in = replace(workload, dataset=_Stream() if workload.is_stream else [0], template=None)
+    for batch_size in axes.get("batch_size", [base.batch_size]):
+        stand_in.loader(base.replace(batch_size=batch_size, num_workers=1))

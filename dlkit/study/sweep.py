@@ -1,0 +1,149 @@
+"""Measuring a grid of settings."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import astuple
+from typing import Any
+
+import pandas as pd
+import torch
+
+from dlkit.common.progress import progress_bar
+from dlkit.common.setting import Setting
+from dlkit.common.words import number
+from dlkit.results.columns import SETTING
+from dlkit.study.plan import plan
+from dlkit.study.study import OnProgress, Study, Trial, open_study
+
+DRIFT = 1.5  # in the first setting's speed over a sweep; a shared machine alone moves it by 1.3
+
+
+def sweep(
+    data: Any,
+    *,
+    step: Callable[[Any], object] | float | None = None,
+    device: str | torch.device = "auto",
+    count: int | Callable[[Any], int] | None = None,
+    repeats: int = 1,
+    label: str | None = None,
+    max_batches: int | None = None,
+    budget_s: float | None = None,
+    stall_s: float = 60,
+    isolation: str = "auto",
+    progress: bool = True,
+    **options: Any,
+) -> pd.DataFrame:
+    """Measure DataLoader settings, each in a child process, and return one row a trial.
+
+    A trial that fails is a row that says why. An interrupt returns the finished rows.
+
+    Args:
+        data: A Dataset, a stream, a sequence, or a DataLoader whose own options are the base.
+        step: Your training step, given each batch on `device`, or the seconds that one takes.
+        device: "auto" is the accelerator if there is one, but the CPU on MPS.
+        count: The samples in each item, or a function of the item, where items are batches already.
+        repeats: Interleaved trials of each setting.
+        label: The `dataset` column.
+        max_batches: The most batches in one trial, warm-up included.
+        budget_s: The most seconds for the whole call. Settings not reached are `skipped`.
+        stall_s: The longest wait for one batch.
+        isolation: "auto", "fork", "spawn", or "none" to measure inside this process.
+        progress: Whether to show a progress bar.
+        **options: DataLoader's keywords, and `torch_threads`. A list of `batch_size`, `num_workers`,
+            `pin_memory`, `prefetch_factor`, `persistent_workers`, `in_order`, `multiprocessing_context`
+            or `torch_threads` is an axis. With none of the first three, a small grid is used.
+    """
+    grid = Sweep(
+        data,
+        step=step,
+        device=device,
+        count=count,
+        repeats=repeats,
+        label=label,
+        max_batches=max_batches,
+        budget_s=budget_s,
+        stall_s=stall_s,
+        isolation=isolation,
+        **options,
+    )
+    if grid.plan.dropped:
+        warnings.warn(grid.plan.dropped, stacklevel=2)
+    with shown(progress, total=len(grid.pending), desc=grid.label, unit="trial") as on_progress:
+        return grid.run(on_progress=on_progress)
+
+
+@contextmanager
+def shown(progress: bool, **bar_options: Any) -> Iterator[OnProgress | None]:
+    """Give a progress callback that moves one bar, or None if no bar is wanted."""
+    if not progress:
+        yield None
+        return
+    with progress_bar(mininterval=0, miniters=1, **bar_options) as bar:
+
+        def move(_rows: pd.DataFrame, done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield move
+
+
+class Sweep:
+    """A checked sweep that has not started. Trials that have a row in `known` are left out."""
+
+    def __init__(self, data: Any, *, known: pd.DataFrame | None = None, **sweep_arguments: Any) -> None:
+        self.plan = plan(data, **sweep_arguments)
+        self.label = self.plan.label
+        settings, measured = self.plan.settings(), self._measured(known)
+        # Every other pass runs backwards, so that no setting is always the one with the warmest cache.
+        self.pending: list[tuple[Setting, int]] = [
+            (setting, repeat)
+            for repeat in range(self.plan.repeats)
+            for setting in (settings[::-1] if repeat % 2 else settings)
+            if (*astuple(setting), repeat) not in measured
+        ]
+
+    def run(self, stop: threading.Event | None = None, on_progress: OnProgress | None = None) -> pd.DataFrame:
+        """Run the pending trials and return their rows, or those finished before a stop."""
+        trials: list[Trial] = []
+        with open_study(self.plan, stop) as study:
+            for setting, repeat in self.pending:
+                trials.append(study.measure(setting, repeat))
+                if on_progress and (trials[-1].status != "skipped" or len(trials) == len(self.pending)):
+                    on_progress(study.frame(trials), len(trials), len(self.pending))
+            _check_drift(study, trials)
+        return study.frame(trials)
+
+    def _measured(self, known: pd.DataFrame | None) -> set[tuple[Any, ...]]:
+        if known is None or known.empty:
+            return set()
+        context = self.plan.context
+        alike = (known[list(context)] == pd.Series(context)).all(axis=1) & (known["status"] != "skipped")
+        keys = known.loc[alike, [*SETTING, "repeat"]].itertuples(index=False)
+        return {tuple(None if pd.isna(value) else value for value in key) for key in keys}
+
+
+def _check_drift(study: Study, trials: list[Trial]) -> None:
+    """Measure the first setting again. If it has sped up, replace the trials that ran on cold data."""
+    measured = [trial for trial in trials if trial.metrics]
+    if len({trial.setting for trial in measured}) < 2:
+        return
+    note = ""
+    for trial in measured:
+        again = study.measure(trial.setting, trial.repeat)
+        if not (trial.metrics and again.metrics):
+            return
+        change = again.metrics.samples_per_s / trial.metrics.samples_per_s
+        if 1 / DRIFT < change < DRIFT:
+            return
+        if not note:
+            cause = "as a cache warmed or the machine sped up" if change > 1 else "as the machine slowed"
+            note = f"Drift: the first setting ran {number(change)} times as fast at the end, {cause}. "
+            note += "Sweep again to confirm."
+            for each in measured:
+                each.notes.append(note)
+        if change < 1:
+            return
+        trial.metrics, trial.cost = again.metrics, again.cost
+        trial.notes = [*again.notes, note, "This row was measured again at the end."]

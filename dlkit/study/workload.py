@@ -1,0 +1,102 @@
+"""The user's data, step and device, and the loader that a setting makes of them."""
+
+import copy
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from dlkit.common.setting import Setting
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Everything that stays the same from one trial to the next."""
+
+    dataset: Any
+    options: dict[str, Any] = field(default_factory=dict)  # DataLoader keywords that are in no Setting
+    template: DataLoader[Any] | None = None  # an unused copy of the user's loader, for its class and fields
+    step: Callable[[Any], object] | float | None = None
+    device: str = "cpu"
+    count: int | Callable[[Any], int] | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def overrides_iteration(self) -> bool:
+        """Whether the user's loader is a subclass that may change its batches."""
+        return self.template is not None and type(self.template).__iter__ is not DataLoader.__iter__
+
+    def is_batched(self, setting: Setting) -> bool:
+        """Say whether the loader gathers samples into batches, or passes items on as they are."""
+        return setting.batch_size is not None or "batch_sampler" in self.options
+
+    def loader(self, setting: Setting, **overrides: Any) -> DataLoader[Any]:
+        """Build the user's loader at `setting`. A subclass's constructor is never called."""
+        keywords = {**self.options, **setting.keywords(), **overrides}
+        if keywords.get("batch_sampler") is None:
+            keywords.update(batch_size=setting.batch_size, drop_last=setting.drop_last)
+            if setting.shuffle and keywords.get("sampler") is None:
+                keywords["shuffle"] = True
+        if setting.num_workers == 0:
+            keywords["timeout"] = 0
+        built = DataLoader(self.dataset, **keywords)
+        if self.template is None:
+            return built
+        loader = copy.copy(self.template)
+        vars(loader).update(vars(built))
+        return loader
+
+    def train(self, batch: Any) -> None:
+        """Run the step, or wait as long as its stand-in says."""
+        if callable(self.step):
+            self.step(batch)
+        elif self.step:
+            time.sleep(self.step)
+
+    def transfer(self, batch: Any, *, pinned: bool) -> Any:
+        """Return the batch on the device."""
+        return batch if self.device == "cpu" else map_tensors(batch, partial(_moved, self.device, pinned))
+
+    def synchronize(self) -> None:
+        """Wait for the work queued on the device."""
+        if self.device != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+
+def map_tensors(item: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild a batch with `change` applied to each tensor, and to each object that has a `to` like one."""
+    if callable(getattr(item, "to", None)):  # graphs, tokenizer output and packed sequences too
+        return change(item)
+    if isinstance(item, Mapping):
+        values = {key: map_tensors(value, change) for key, value in item.items()}
+        if not isinstance(item, MutableMapping):
+            return values
+        mapping = copy.copy(item)
+        mapping.update(values)
+        return mapping
+    if isinstance(item, (list, tuple)):
+        parts = [map_tensors(part, change) for part in item]
+        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        item = copy.copy(item)
+        for name in (each.name for each in dataclasses.fields(item)):
+            object.__setattr__(item, name, map_tensors(getattr(item, name), change))
+    return item
+
+
+def _moved(device: str, pinned: bool, item: Any) -> Any:
+    try:
+        moved = item.to(device, non_blocking=pinned)
+    except TypeError:
+        if isinstance(item, torch.Tensor):
+            raise
+        moved = item.to(device)  # a batch class whose `to` takes only a device
+    return item if moved is None else moved

@@ -1,0 +1,1 @@
+"""Timestamps and the figures made from them. Nothing here knows of processes."""

@@ -1,0 +1,175 @@
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import dlkit
+from dlkit.common.setting import Setting
+from dlkit.diagnosis import findings
+from dlkit.diagnosis.result import stage_table
+from dlkit.diagnosis.stages import Work
+from dlkit.diagnosis.worker_report import WorkerReport
+from dlkit.plot.stages import stage_chart
+from tests import zoo
+from tests.routes import both_routes_slowly
+
+
+def diagnose(data, route=None, **options):
+    return dlkit.diagnose(
+        data, **({"progress": False, "device": "cpu", "torch_threads": 1} | (route or {}) | options)
+    )
+
+
+def finding(diagnosis, check):
+    return diagnosis.findings.set_index("check").evidence[check]
+
+
+class Compose:
+    def __init__(self, *transforms):
+        self.transforms = list(transforms)
+
+    def __call__(self, value):
+        for transform in self.transforms:
+            value = transform(value)
+        return value
+
+
+class Pause:
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __call__(self, value):
+        time.sleep(self.seconds)
+        return value
+
+
+class SlowSampler:
+    def __iter__(self):
+        return map(Pause(0.003), range(100))
+
+
+def test_a_healthy_pipeline_has_no_findings_and_its_transforms_are_told_apart():
+    data = zoo.Made(Compose(Pause(0.001), Pause(0.006), zoo.augmented), length=120)
+    found = diagnose(DataLoader(data, 4, num_workers=2), step=0.002)
+    assert found.bottleneck == "fetch"
+    assert list(found.findings.columns) == ["check", "evidence", "advice"]
+    assert found.findings.empty, found
+    transforms = found.hotspots[found.hotspots["where"] == "transform"]
+    assert list(transforms.function[:2]) == ["make[1] Pause", "make[0] Pause"]
+    assert "times as fast if loading were free" in " ".join(str(found).split())
+    chart = stage_chart(found.stages, found.bottleneck, 0.01)
+    assert list(chart.data[0].y) == ["sampler", "fetch", "collate", "handover", "step"]
+
+
+@pytest.mark.parametrize(
+    ("stage", "data", "options"),
+    [
+        ("sampler", zoo.Made(), {"sampler": SlowSampler()}),
+        ("collate", zoo.Made(length=100), {"collate_fn": Pause(0.02)}),
+        (
+            "handover",
+            zoo.Made(lambda index: [torch.empty(1) for _ in range(100)], length=60),
+            {"collate_fn": list, "num_workers": 1, "batch_size": 1},
+        ),
+        ("step", zoo.Made(length=100), {"step": 0.02}),
+    ],
+)
+def test_a_planted_bottleneck_is_named(stage, data, options):
+    assert diagnose(data, **{"batch_size": 4, "num_workers": 0} | options).bottleneck == stage
+
+
+@both_routes_slowly
+def test_workers_that_draw_the_same_augmentations_and_a_few_slow_samples(route):
+    data = zoo.OwnGenerator()
+    data.length, data.make = 200, lambda index: Pause(0.05 * (index in (17, 130)))(index)
+    found = diagnose(data, route, batch_size=4, num_workers=2)
+    assert "`dataset.rng`" in finding(found, "same_augmentations")
+    assert set(finding(found, "slow_samples").rpartition(": ")[2].rstrip(".").split(", ")) == {"17", "130"}
+
+
+@both_routes_slowly
+def test_two_shards_leave_two_of_four_workers_idle(route):
+    found = diagnose(zoo.Shards(), route, batch_size=8, num_workers=4)
+    assert finding(found, "idle_workers").startswith("2 of 4 workers are idle")
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not report private memory")
+@both_routes_slowly
+def test_a_million_strings_grow_each_workers_memory(route):
+    found = diagnose(zoo.Strings(), route, batch_size=64, num_workers=1, shuffle=True)
+    assert "MiB" in finding(found, "memory_growth")
+
+
+def test_a_dataset_that_works_only_in_a_worker_is_diagnosed():
+    def connect(worker):
+        torch.utils.data.get_worker_info().dataset.make = Pause(0.005)
+
+    found = diagnose(zoo.Made(None, length=60), batch_size=4, num_workers=1, worker_init_fn=connect)
+    assert (found.bottleneck, found.hotspots.function[0]) == ("fetch", "Pause.__call__")
+
+
+def test_a_bare_stream_is_checked_as_if_it_had_workers():
+    found = diagnose(zoo.Stream(length=100, sharded=False), batch_size=4)
+    assert list(found.findings.check) == ["repeated_samples"]
+    assert "get_worker_info" in found.findings.advice[0]
+
+
+@both_routes_slowly
+def test_a_shared_file_is_a_finding(route, tmp_path):
+    data = zoo.OpenFile(tmp_path / "rows")
+    with data.file:
+        assert "one file position" in finding(
+            diagnose(data, route, batch_size=4, num_workers=2), "corrupt_samples"
+        )
+
+
+def test_tensors_in_memory_are_a_finding_and_the_users_text_stays_text():
+    rows = TensorDataset(torch.rand(2000, 4))
+    found = dlkit.diagnose(rows, batch_size=16, num_workers=0, torch_threads=1, device="cpu", progress=False)
+    assert "dlkit.TensorDataLoader(rows, batch_size=16)" in found.findings.advice[0]
+    assert "<genexpr>" in str(found)
+    assert "&lt;genexpr&gt;" in found._repr_html_()
+
+
+def report(**changes):
+    quiet = {
+        "generators": {},
+        "growth": (0, 0),
+        "reads": 100,
+        "length": 10**6,
+        "copied": 0,
+        "busy_threads": 1,
+    }
+    return WorkerReport(delivered=True, **quiet | changes)
+
+
+@pytest.mark.parametrize(
+    ("threads", "busy", "gain", "found"),
+    [(2, 1, 1.3, True), (2, 1, 1.02, False), (16, 1, 1.0, True), (1, 4, 1.0, True), (1, 1, 1.0, False)],
+)
+def test_threads_are_oversubscribed_only_with_evidence(threads, busy, gain, found):
+    setting = Setting(num_workers=2, torch_threads=threads)
+    assert bool(list(findings.oversubscribed(setting, [report(busy_threads=busy)] * 2, 2, gain))) == found
+
+
+@pytest.mark.parametrize(
+    ("changes", "found"),
+    [({"growth": (2**18, 2**18)}, True), ({"growth": (2**22, 0)}, False), ({"copied": 2**26}, True)],
+)
+def test_slow_steady_growth_counts_but_one_allocation_does_not(changes, found):
+    assert bool(list(findings.memory_growth([report(**changes)]))) == found
+
+
+def test_workers_share_out_waits_freely_but_cpu_work_only_up_to_the_cores():
+    work = {"fetch": Work(0.08, 0.0), "collate": Work(0.08, 0.08)}
+    assert np.allclose(stage_table(work, 8, 2).effective_s[1:3], [0.01, 0.04])
+
+
+def test_a_failing_setting_and_an_axis_are_clear_errors():
+    with pytest.raises(RuntimeError, match="index 37"):
+        diagnose(zoo.Made(zoo.fail_at_37), batch_size=64)
+    with pytest.raises(ValueError, match="one setting"):
+        diagnose(zoo.Made(), num_workers=[0, 1])

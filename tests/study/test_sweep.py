@@ -1,0 +1,160 @@
+"""The arguments, the grid and the frame."""
+
+import multiprocessing
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+import dlkit
+from dlkit.process import meter
+from dlkit.process.machine import Hardware
+from dlkit.results.columns import to_frame
+from dlkit.study import plan as grid
+from dlkit.study.sweep import Sweep
+from tests import zoo
+from tests.routes import one_row, sweep
+
+
+def settings(data=range(9), **arguments):
+    return [setting for setting, _ in Sweep(data, **arguments).pending]
+
+
+@pytest.fixture
+def machine_with(monkeypatch):
+    return lambda accelerator: monkeypatch.setattr(
+        grid, "hardware", lambda: Hardware("a machine", accelerator)
+    )
+
+
+def test_a_row_holds_the_setting_the_figures_and_the_method():
+    results = sweep(
+        zoo.Made(wait=0.001), batch_size=8, num_workers=2, step=0.001, label="mine", max_batches=30
+    )
+    assert results.dtypes.equals(to_frame().dtypes)
+    row = results.iloc[0]
+    assert (row.dataset, row.device, row.step, row.prefetch_factor) == ("mine", "cpu", "0.001 s", 2)
+    assert row.samples == 8 * row.batches <= 240
+    assert 0 < row.samples_per_s <= 2100
+    assert row.batch_s == pytest.approx(8 / row.samples_per_s)
+    assert row.epoch_s == pytest.approx(100_000 / row.samples_per_s, rel=0.2)
+    assert row.memory_mb > 10
+    assert results.notna().all(axis=None)
+
+
+def test_options_that_need_workers_are_dropped_at_zero_and_duplicates_go():
+    found = settings(num_workers=np.array([0, 2, 2]), prefetch_factor=[2, 4], persistent_workers=True)
+    assert [(s.num_workers, s.prefetch_factor, s.persistent_workers) for s in found] == [
+        (0, None, False),
+        (2, 2, True),
+        (2, 4, True),
+    ]
+
+
+def test_a_loader_is_the_base_that_axes_vary():
+    sampler = WeightedRandomSampler([1.0] * 9, 9)
+    loader = DataLoader(range(9), 3, sampler=sampler, num_workers=1, prefetch_factor=5, drop_last=True)
+    (found,) = settings(loader, num_workers=4)
+    assert (found.batch_size, found.prefetch_factor, found.shuffle, found.drop_last) == (3, 5, True, True)
+    assert {setting.batch_size for setting in settings(loader)} == {3}
+
+
+def test_a_subclass_keeps_its_behaviour_and_its_constructor_is_not_called():
+    class Doubling(DataLoader):
+        def __init__(self, size):
+            super().__init__(range(size), batch_size=2, collate_fn=sum)
+
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    def step(batch):
+        assert batch == 12
+
+    assert one_row(Doubling(4), batch_size=4, num_workers=1, step=step, max_batches=2).status == "ok"
+
+
+def test_repeats_are_interleaved_in_changing_order():
+    assert [s.batch_size for s in settings(batch_size=[1, 2], repeats=3)] == [1, 2, 2, 1, 1, 2]
+
+
+def test_a_context_object_is_an_axis_value():
+    context = multiprocessing.get_context("spawn")
+    assert settings(num_workers=1, multiprocessing_context=context)[0].multiprocessing_context == "spawn"
+
+
+def test_known_rows_are_not_measured_again():
+    known = sweep(range(99), batch_size=2, num_workers=[0, 1], max_batches=2)
+    wider = {"batch_size": [2, 4], "num_workers": [0, 1], "known": known, "device": "cpu"}
+    assert [setting.batch_size for setting in settings(range(99), **wider)] == [4, 4]
+    assert len(settings(range(99), label="other", **wider)) == 4
+    assert len(pd.concat([known, known])) == 4
+
+
+@pytest.mark.parametrize("accelerator", [None, "mps"])
+def test_pinning_is_dropped_with_one_warning_where_it_does_nothing(machine_with, accelerator):
+    machine_with(accelerator)
+    with pytest.warns(UserWarning, match="pin_memory=True was not measured") as said:
+        results = dlkit.sweep(range(9), pin_memory=[False, True], max_batches=1, progress=False)
+    assert len(said) == 1
+    assert list(zip(results.pin_memory, results.device, strict=True)) == [(False, "cpu")]
+
+
+def test_with_a_gpu_the_default_grid_has_pinning(machine_with):
+    machine_with("cuda")
+    assert {setting.pin_memory for setting in settings()} == {False, True}
+    assert Sweep(range(9)).plan.context["device"] == "cuda"
+
+
+def test_settings_beyond_the_budget_are_skipped():
+    started = time.monotonic()
+    results = sweep(zoo.Made(wait=0.01), batch_size=range(1, 101), budget_s=1.5)
+    assert time.monotonic() - started < 10
+    assert len(results) == 100
+    assert results.status.iloc[-1] == "skipped"
+    assert "budget_s" in results.note.iloc[-1]
+
+
+def test_a_machine_is_busy_when_others_take_a_quarter_of_the_usable_cores(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr("dlkit.process.machine.usable_cores", lambda: 8)
+    assert [meter.crowded(meter.Cost(foreign_cores=cores)) for cores in (1, 50, 60)] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"batch_size": [8, 0]}, "batch_size=0"),
+        ({"batch_size": "8"}, "batch_size='8'"),
+        ({"num_workers": -1}, "num_workers=-1"),
+        ({"num_workers": range(0)}, "holds no values"),
+        ({"num_worker": 2}, "did you mean num_workers"),
+        ({"pin_memory": "no"}, "pin_memory='no'"),
+        ({"shuffle": [False]}, "cannot be an axis"),
+        ({"collate_fn": 3}, "collate_fn=3"),
+        ({"sampler": [0], "shuffle": True}, "shuffle=True cannot be combined"),
+        ({"batch_sampler": [[0]], "batch_size": [1, 2]}, "the batch_sampler decides it"),
+        ({"multiprocessing_context": "thread"}, "not a start method"),
+        ({"isolation": "docker"}, "isolation='docker'"),
+        ({"device": "tpu"}, "device='tpu'"),
+        ({"step": "fast"}, "step='fast'"),
+        ({"step": -1}, "step=-1"),
+        ({"repeats": 0}, "repeats=0"),
+        ({"stall_s": float("nan")}, "stall_s=nan"),
+        ({"data": "photos"}, "open_dataset"),
+        ({"data": iter([1])}, "IterableDataset"),
+        ({"data": zoo.Made}, "pass an instance"),
+        ({"data": []}, "empty"),
+        ({"data": zoo.Stream(), "shuffle": True}, "shuffle"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_any_trial(arguments, said):
+    with pytest.raises((TypeError, ValueError), match=said):
+        Sweep(**({"data": range(9)} | arguments))
+
+
+def test_an_empty_dataset_is_refused():
+    with pytest.raises(ValueError, match="is empty"):
+        sweep(torch.utils.data.TensorDataset(torch.zeros(0)), shuffle=True)

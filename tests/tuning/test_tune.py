@@ -1,0 +1,99 @@
+import math
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import dlkit
+from dlkit.process.job import TrialContext
+from dlkit.study.plan import plan
+from dlkit.tuning import in_memory
+from tests import zoo
+from tests.routes import both_routes_slowly
+
+QUIET = {"progress": False, "device": "cpu"}
+
+
+def pasted(code, **variables):
+    exec(code, variables)
+    return variables
+
+
+@both_routes_slowly
+def test_a_slow_worker_start_gets_persistent_workers_and_code_that_runs(route):
+    def collate(items):
+        return sorted(items)
+
+    data = zoo.Made(int, length=64, wait=0.004)
+    options = {"sampler": range(63, -1, -1), "collate_fn": collate, "worker_init_fn": zoo.slow_start}
+    train_loader = DataLoader(data, 8, num_workers=2, **options)
+    advice = dlkit.tune(
+        train_loader, budget_s=60, num_workers=2, prefetch_factor=2, max_batches=24, **QUIET | route
+    )
+    assert advice.settings["persistent_workers"]
+    assert advice.speedup > 1.5
+    assert "persistent workers" in str(advice)
+    assert "interval" in advice._repr_html_()
+    assert set(advice.results.status) == {"ok"}
+    for loader in (advice.loader(), pasted(advice.code, train_loader=train_loader)["train_loader"]):
+        assert (loader.collate_fn, loader.sampler) == (collate, options["sampler"])
+        assert (loader.persistent_workers, loader.batch_size) == (True, 8)
+
+
+@both_routes_slowly
+def test_tiny_rows_get_no_workers_and_an_offer_of_the_tensor_loader(route):
+    rows = TensorDataset(torch.rand(4000, 4), torch.arange(4000))
+    loader = DataLoader(rows, 8, shuffle=True, num_workers=2)
+    advice = dlkit.tune(
+        loader,
+        budget_s=60,
+        num_workers=[0, 2],
+        prefetch_factor=2,
+        torch_threads=1,
+        max_batches=300,
+        **QUIET | route,
+    )
+    assert advice.settings["num_workers"] == 0
+    offer = str(advice).partition("TensorDataLoader is faster still")[2]
+    fast = pasted(offer[offer.index("import dlkit") :], loader=loader)["loader"]
+    labels = torch.cat([labels for _, labels in fast]).tolist()
+    assert labels != sorted(labels) == list(range(4000))
+
+
+def test_a_setting_that_repeats_the_stream_is_replaced_and_the_reason_is_given():
+    loader = DataLoader(zoo.Stream(sharded=False, wait=0.002), 4, num_workers=2)
+    advice = dlkit.tune(loader, budget_s=15, num_workers=[1, 2], max_batches=12, prefetch_factor=2, **QUIET)
+    assert advice.settings["num_workers"] < 2
+    assert math.isnan(advice.speedup)
+    assert "Workers repeat one another" in " ".join(str(advice).split())
+
+
+def test_when_nothing_works_the_error_is_the_datasets_own():
+    with pytest.raises(RuntimeError, match=r"No setting could be measured.*index 37"):
+        dlkit.tune(zoo.Made(zoo.fail_at_37), batch_size=64, budget_s=10, **QUIET)
+
+
+class Table(zoo.Made):
+    def __init__(self, sample):
+        self.x, self.y, self.sample, self.length = torch.rand(50, 3), torch.arange(50), sample, 50
+
+    def __getitem__(self, index):
+        return self.sample(self.x[index], self.y[index])
+
+
+@pytest.mark.parametrize(
+    ("data", "code"),
+    [
+        (Table(lambda x, y: (x, y)), "[data.x, data.y]"),
+        (Table(lambda x, y: {"label": y}), "{'label': data.y}"),
+        (torch.utils.data.Subset(TensorDataset(torch.rand(9)), [1, 2]), "data[:]"),
+        (Table(lambda x, y: (x * 2, y)), None),
+        (Table(lambda x, y: (-x if torch.rand(1) < 0.2 else x, y)), None),
+        (DataLoader(TensorDataset(torch.rand(9)), sampler=[1, 1]), None),
+        (DataLoader(TensorDataset(torch.rand(9)), collate_fn=list), None),
+    ],
+)
+def test_the_tensor_loader_is_offered_only_for_the_very_same_batches(data, code):
+    checked = plan(data, batch_size=4)
+    source = in_memory.find_source(checked.base, TrialContext(checked.workload, main_is_importable=False))
+    assert (source and in_memory.source_code(source, "data")) == code
