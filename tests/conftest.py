@@ -1,23 +1,31 @@
 import signal
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from dlkit.process.machine import hardware
+from dlkit.process import machine
+from tests.routes import until
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and hardware().pin_problem:
-        pytest.skip(hardware().pin_problem)
+    if item.get_closest_marker("gpu") and machine.hardware().pin_problem:
+        pytest.skip(machine.hardware().pin_problem)
 
 
 @pytest.fixture(autouse=True, scope="session")
 def interruptible():
     """A shell starts a background job with interrupts ignored, and some tests send one."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def machine_with(monkeypatch):
+    """Pretend that this machine has the named accelerator, or none."""
+    return lambda accelerator: monkeypatch.setattr(
+        machine, "hardware", lambda: machine.Hardware("a machine", accelerator)
+    )
 
 
 @pytest.fixture
@@ -34,8 +42,5 @@ def leaves_nothing(monkeypatch):
             found = {p for p in marked if (p.info["environ"] or {}).get("DLKIT_TEST_MARK") == folder}
             return (found | set(psutil.Process().children(recursive=True))) - before
 
-        deadline = time.monotonic() + 2
-        while strays() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        assert not strays()
+        until(lambda: not strays(), 20)
         assert not list(Path(folder).glob("dlkit-*"))

@@ -1,6 +1,7 @@
 """The ways that a trial and its workers can be started, as test parameters."""
 
 import multiprocessing
+import time
 
 import pytest
 
@@ -27,6 +28,20 @@ every_route = pytest.mark.parametrize("route", [_FORK, _SPAWN, _SPAWNED, _route(
 
 def sweep(data, route=None, **options):
     return dlkit.sweep(data, **({"progress": False, "device": "cpu"} | (route or {}) | options))
+
+
+def planned(data=range(9), **options):
+    """The rows of a sweep that has no time to measure any of them."""
+    results = dlkit.sweep(data, budget_s=1e-9, progress=False, **options)
+    assert set(results.status) == {"skipped"}
+    return results
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.01)
 
 
 def one_row(data, route=None, **options):

@@ -147,6 +147,11 @@ def block():
     threading.Event().wait()
 
 
+def mark_and_block(path):
+    path.touch()
+    block()
+
+
 def fail_at_37(index):
     if index == 37:
         raise KeyError("no label for this one")

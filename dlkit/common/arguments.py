@@ -15,6 +15,11 @@ def whole(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
+def whole_or_none(name: str, value: object) -> int | None:
+    """Return `value` as a positive int, or None."""
+    return None if value is None else whole(name, value)
+
+
 def seconds(name: str, value: object) -> float:
     """Return `value` as a positive number of seconds."""
     if isinstance(value, bool) or not isinstance(value, Real):

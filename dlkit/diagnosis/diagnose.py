@@ -15,8 +15,8 @@ from dlkit.process.faults import Failure
 from dlkit.process.job import TrialContext
 from dlkit.process.machine import usable_cores
 from dlkit.study import probes
-from dlkit.study.plan import plan
 from dlkit.study.study import Study, open_study
+from dlkit.study.sweep import plan_for
 from dlkit.timing.window import Metrics, WindowLimits
 from dlkit.tuning import in_memory
 from dlkit.tuning.advice import tensor_loader_code
@@ -35,7 +35,7 @@ def diagnose(
     Arguments are `sweep`'s, each with a single value. A setting that fails raises a RuntimeError saying why.
     """
     progress = sweep_arguments.pop("progress", True)
-    checked = plan(data, step=step, **sweep_arguments)
+    checked = plan_for(data, step=step, **sweep_arguments)
     for name, values in checked.axes.items():
         if len(values) > 1:
             raise ValueError(

@@ -251,7 +251,7 @@ def _hover_many(group: Group, records: list[Record], metric: Metric) -> str:
     if len(records) == 1:
         return _hover(records[0], metric)
     lines = [
-        f"<b>{record['status']}</b> {theme.text(describe(record, group.telling))}<br>"
+        f"<b>{record['status']}</b> {theme.text(describe(record, group.naming_columns))}<br>"
         f"<i>{theme.text(record['note'], 64, lines=2)}</i>"
         for record in records[:_MOST_IN_HOVER]
     ]
@@ -323,4 +323,4 @@ def headline(group: Group) -> str:
     if group.best is None:
         return "No setting can be recommended"
     speed = METRICS["samples_per_s"].format(group.best["samples_per_s"])
-    return f"Fastest: {speed} with {describe(group.best, group.telling)}"
+    return f"Fastest: {speed} with {describe(group.best, group.naming_columns)}"

@@ -5,21 +5,12 @@ from typing import Any
 
 import pandas as pd
 
+from dlkit.common.setting import OPTIONS
+
 # Rows that differ in one of these were measured under other conditions, and are never pooled.
 CONTEXT = ("dataset", "machine", "device", "step")
 
-SETTING = {
-    "batch_size": "Int64",  # missing with a custom batch_sampler, or without batching
-    "num_workers": "int64",
-    "pin_memory": "bool",
-    "prefetch_factor": "Int64",  # missing at zero workers
-    "persistent_workers": "bool",
-    "in_order": "bool",
-    "multiprocessing_context": "string",  # missing at zero workers
-    "torch_threads": "int64",
-    "shuffle": "bool",
-    "drop_last": "bool",
-}
+SETTING = {name: option.dtype for name, option in OPTIONS.items()}
 
 DTYPES = {
     "dataset": "string",

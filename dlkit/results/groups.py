@@ -6,14 +6,14 @@ from typing import Any
 
 import pandas as pd
 
+from dlkit.common.setting import OPTIONS
 from dlkit.results.columns import CONTEXT, SETTING
 from dlkit.results.summary import collapse
 
 # One row of a summary, with None for whatever is missing.
 Record = Mapping[str, Any]
 
-_NEED_WORKERS = ("prefetch_factor", "persistent_workers", "in_order", "multiprocessing_context")
-_GO_WITHOUT_SAYING = (("device", "cpu"), ("step", "none"))
+_UNMENTIONED = (("device", "cpu"), ("step", "none"))
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Group:
         return self.records[0] if self.records[0]["best"] else None
 
     @property
-    def telling(self) -> list[str]:
+    def naming_columns(self) -> list[str]:
         """The setting columns that name one of these settings."""
         return [name for name in SETTING if name in ("batch_size", "num_workers", *self.varied)]
 
@@ -54,7 +54,7 @@ def split(results: pd.DataFrame, metric: str = "samples_per_s") -> list[Group]:
             shared=" · ".join(
                 _condition(records[0], name)
                 for name in CONTEXT
-                if name not in differing and (name, records[0][name]) not in _GO_WITHOUT_SAYING
+                if name not in differing and (name, records[0][name]) not in _UNMENTIONED
             ),
             varied=[name for name in SETTING if _varies(records, name)],
         )
@@ -76,4 +76,4 @@ def _condition(record: Record, name: str) -> str:
 
 
 def _varies(records: list[Record], name: str) -> bool:
-    return len({r[name] for r in records if r["num_workers"] or name not in _NEED_WORKERS}) > 1
+    return len({r[name] for r in records if r["num_workers"] or not OPTIONS[name].needs_workers}) > 1

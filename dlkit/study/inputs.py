@@ -2,12 +2,9 @@
 
 import copy
 import inspect
-import multiprocessing
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
-from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
@@ -22,36 +19,12 @@ from torch.utils.data import (
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from dlkit.common import arguments
-from dlkit.common.setting import Setting
+from dlkit.common.setting import AXES, OPTIONS, Setting
 from dlkit.study.workload import Workload
 
-
-def _start_method(name: str, value: object) -> str | None:
-    method = value.get_start_method() if isinstance(value, BaseContext) else value
-    if method not in (None, *(methods := multiprocessing.get_all_start_methods())):
-        raise ValueError(f"{name}={value!r} is not a start method on this platform; use one of {methods}.")
-    return None if method is None else str(method)
-
-
-def whole_or_none(name: str, value: object) -> int | None:
-    return None if value is None else arguments.whole(name, value)
-
-
-AXES: dict[str, Callable[[str, object], Any]] = {
-    "multiprocessing_context": _start_method,
-    "batch_size": whole_or_none,
-    "num_workers": partial(arguments.whole, least=0),
-    "pin_memory": arguments.flag,
-    "prefetch_factor": whole_or_none,
-    "persistent_workers": arguments.flag,
-    "in_order": arguments.flag,
-    "torch_threads": arguments.whole,
-}
-FLAGS = ("shuffle", "drop_last")
-OTHERS = tuple(
-    name for name in list(inspect.signature(DataLoader).parameters)[1:] if name not in (*AXES, *FLAGS)
-)
+FLAGS = tuple(name for name in OPTIONS if name not in AXES)
+# DataLoader's keywords that are the same in every trial, and in no results column.
+FIXED = tuple(name for name in list(inspect.signature(DataLoader).parameters)[1:] if name not in OPTIONS)
 
 
 def _is_list(value: object) -> bool:
@@ -65,19 +38,21 @@ def axis_values(name: str, given: Any) -> list[Any]:
     given = given.tolist() if hasattr(given, "tolist") else given
     if not (values := list(given) if _is_list(given) else [given]):
         raise ValueError(f"{name}={given!r} holds no values; give at least one, or leave it out.")
-    return list(dict.fromkeys(AXES[name](name, value) for value in values))
+    return list(dict.fromkeys(OPTIONS[name].check(name, value) for value in values))
 
 
 def split_data(data: Any, options: dict[str, Any]) -> tuple[Workload, Setting]:
     """Split the data and its options into what trials share and the setting that axes vary."""
-    for name in (*FLAGS, *OTHERS):
+    for name in (*FLAGS, *FIXED):
         if name in options and not name.endswith("sampler") and _is_list(options[name]):
             raise TypeError(
                 f"{name}={options[name]!r} cannot be an axis. Pass one value; to compare several, sweep once "
                 "for each and join the results with pd.concat."
             )
-    flags = {name: arguments.flag(name, options[name]) for name in FLAGS if options.get(name) is not None}
-    given = {name: options[name] for name in OTHERS if options.get(name) is not None}
+    flags = {
+        name: OPTIONS[name].check(name, options[name]) for name in FLAGS if options.get(name) is not None
+    }
+    given = {name: options[name] for name in FIXED if options.get(name) is not None}
     for name in ("collate_fn", "worker_init_fn"):
         if name in given and not callable(given[name]):
             raise TypeError(f"{name}={given[name]!r} is not a function.")
@@ -127,7 +102,7 @@ def _from_loader(loader: DataLoader[Any], setting: Setting) -> tuple[Workload, S
         options["batch_sampler"] = loader.batch_sampler  # a subclass replaced the one that torch made
     elif not isinstance(loader.dataset, IterableDataset) and type(loader.sampler) is not SequentialSampler:
         options["sampler"] = loader.sampler
-    own = {name: AXES[name](name, getattr(loader, name)) for name in AXES if name != "torch_threads"}
+    own = {name: OPTIONS[name].check(name, getattr(loader, name)) for name in AXES if OPTIONS[name].keyword}
     shuffle = _shuffles(options.get("sampler", options.get("batch_sampler")))
     setting = replace(setting, **own, shuffle=shuffle, drop_last=bool(loader.drop_last))
     kept = {name: value for name, value in options.items() if value is not None}
@@ -163,7 +138,7 @@ class _Stream(IterableDataset[int]):
         return iter(())
 
 
-def let_torch_check(workload: Workload, base: Setting, axes: dict[str, list[Any]]) -> None:
+def check_with_torch(workload: Workload, base: Setting, axes: dict[str, list[Any]]) -> None:
     """Have DataLoader refuse options that clash, on a stand-in for the data."""
     if not (
         workload.is_stream

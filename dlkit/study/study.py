@@ -16,9 +16,9 @@ import torch
 from dlkit.checks.verdicts import Verdict
 from dlkit.common.setting import Setting
 from dlkit.common.words import plural
+from dlkit.process import machine
 from dlkit.process.faults import Failure
 from dlkit.process.job import TrialContext
-from dlkit.process.machine import hardware
 from dlkit.process.meter import Cost, crowded
 from dlkit.process.runner import STOPPED, Runner
 from dlkit.results.columns import to_frame
@@ -130,7 +130,9 @@ def open_study(plan: Plan, stop: threading.Event | None = None) -> Iterator[Stud
     pinned = any(plan.axes.get("pin_memory", [plan.base.pin_memory]))
     # A step may use the accelerator by itself, and its backward pass is not safe in a fork.
     accelerated = (
-        workload.device != "cpu" or pinned or (callable(workload.step) and bool(hardware().accelerator))
+        workload.device != "cpu"
+        or pinned
+        or (callable(workload.step) and bool(machine.hardware().accelerator))
     )
     with (
         _interrupt_sets(stop if plan.isolation != "none" else None),

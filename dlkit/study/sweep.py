@@ -1,5 +1,6 @@
 """Measuring a grid of settings."""
 
+import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from dlkit.common.progress import progress_bar
 from dlkit.common.setting import Setting
 from dlkit.common.words import number
 from dlkit.results.columns import SETTING
-from dlkit.study.plan import plan
+from dlkit.study.plan import Plan, make_plan
 from dlkit.study.study import OnProgress, Study, Trial, open_study
 
 DRIFT = 1.5  # in the first setting's speed over a sweep; a shared machine alone moves it by 1.3
@@ -55,27 +56,22 @@ def sweep(
             `pin_memory`, `prefetch_factor`, `persistent_workers`, `in_order`, `multiprocessing_context`
             or `torch_threads` is an axis. With none of the first three, a small grid is used.
     """
-    grid = Sweep(
-        data,
-        step=step,
-        device=device,
-        count=count,
-        repeats=repeats,
-        label=label,
-        max_batches=max_batches,
-        budget_s=budget_s,
-        stall_s=stall_s,
-        isolation=isolation,
-        **options,
-    )
-    if grid.plan.dropped:
-        warnings.warn(grid.plan.dropped, stacklevel=2)
-    with shown(progress, total=len(grid.pending), desc=grid.label, unit="trial") as on_progress:
-        return grid.run(on_progress=on_progress)
+    grid = Sweep(make_plan(dict(locals())))
+    if grid.plan.pin_warning:
+        warnings.warn(grid.plan.pin_warning, stacklevel=2)
+    with progress_callback(progress, total=len(grid.pending), desc=grid.plan.label, unit="trial") as report:
+        return grid.run(on_progress=report)
+
+
+def plan_for(data: Any, **sweep_arguments: Any) -> Plan:
+    """Check some of `sweep`'s arguments, with its defaults for the rest."""
+    call = inspect.signature(sweep).bind(data, **sweep_arguments)
+    call.apply_defaults()
+    return make_plan(call.arguments)
 
 
 @contextmanager
-def shown(progress: bool, **bar_options: Any) -> Iterator[OnProgress | None]:
+def progress_callback(progress: bool, **bar_options: Any) -> Iterator[OnProgress | None]:
     """Give a progress callback that moves one bar, or None if no bar is wanted."""
     if not progress:
         yield None
@@ -92,9 +88,8 @@ def shown(progress: bool, **bar_options: Any) -> Iterator[OnProgress | None]:
 class Sweep:
     """A checked sweep that has not started. Trials that have a row in `known` are left out."""
 
-    def __init__(self, data: Any, *, known: pd.DataFrame | None = None, **sweep_arguments: Any) -> None:
-        self.plan = plan(data, **sweep_arguments)
-        self.label = self.plan.label
+    def __init__(self, plan: Plan, known: pd.DataFrame | None = None) -> None:
+        self.plan = plan
         settings, measured = self.plan.settings(), self._measured(known)
         # Every other pass runs backwards, so that no setting is always the one with the warmest cache.
         self.pending: list[tuple[Setting, int]] = [

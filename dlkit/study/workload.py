@@ -41,10 +41,10 @@ class Workload:
     def loader(self, setting: Setting, **overrides: Any) -> DataLoader[Any]:
         """Build the user's loader at `setting`. A subclass's constructor is never called."""
         keywords = {**self.options, **setting.keywords(), **overrides}
-        if keywords.get("batch_sampler") is None:
-            keywords.update(batch_size=setting.batch_size, drop_last=setting.drop_last)
-            if setting.shuffle and keywords.get("sampler") is None:
-                keywords["shuffle"] = True
+        if keywords.get("batch_sampler") is not None:
+            keywords.update(batch_size=1, drop_last=False, shuffle=False)
+        elif keywords.get("sampler") is not None:
+            keywords["shuffle"] = False
         if setting.num_workers == 0:
             keywords["timeout"] = 0
         built = DataLoader(self.dataset, **keywords)

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from torch.utils.data import DataLoader
 
-from dlkit.common.setting import Setting, default_start_method
+from dlkit.common.setting import AXES, OPTIONS, Setting
 from dlkit.common.words import duration, number, plural, size
 from dlkit.study.workload import Workload
 from dlkit.tuning.decision import CONFIDENCE, Decision, Speedup
@@ -53,13 +53,15 @@ class Advice:
     def __init__(self, evidence: Evidence, workload: Workload, names: Names, results: pd.DataFrame) -> None:
         self._evidence, self._workload, self._names = evidence, workload, names
         setting = evidence.after.setting
-        self.settings: dict[str, Any] = {"batch_size": setting.batch_size} | setting.keywords()
+        self.settings: dict[str, Any] = {
+            name: value
+            for name, value in setting.keywords().items()
+            if name == "batch_size"
+            or OPTIONS[name].tuned
+            or (name in AXES and value not in (None, OPTIONS[name].usual))
+        }
         if "batch_sampler" in workload.options:
             del self.settings["batch_size"]
-        if setting.in_order:
-            del self.settings["in_order"]
-        if setting.multiprocessing_context in (None, default_start_method()):
-            del self.settings["multiprocessing_context"]
         self.torch_threads = setting.torch_threads
         self.speedup = evidence.decision.speedup.ratio
         self.results = results
@@ -113,7 +115,7 @@ class Advice:
             return f"Use {change}, as your own setting {why}"
         if verdict == "noisy":
             return "Too noisy to say, so keep what you have; try a larger budget_s or a quieter machine."
-        if self.results[list(Setting.__annotations__)].drop_duplicates().shape[0] == 1:
+        if self.results[list(OPTIONS)].drop_duplicates().shape[0] == 1:
             return "Keep what you have: no other setting was tried; raise budget_s or widen the axes."
         return "Keep what you have: nothing that was tried is measurably faster."
 
@@ -172,7 +174,7 @@ def _change(before: Setting, after: Setting) -> str:
     if after.torch_threads != before.torch_threads:
         parts.append(plural(after.torch_threads, "torch thread"))
     usual = before.replace(num_workers=after.num_workers)
-    others = ("batch_size", "pin_memory", "prefetch_factor", "in_order", "multiprocessing_context")
+    others = [name for name in OPTIONS if name not in ("num_workers", "persistent_workers", "torch_threads")]
     parts += [
         f"{name}={getattr(after, name)!r}" for name in others if getattr(after, name) != getattr(usual, name)
     ]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
-from dlkit.common.setting import Setting
+from dlkit.common.setting import AXES, Setting
 from dlkit.study.study import Trial
 from dlkit.timing.window import Metrics
 
@@ -19,6 +19,7 @@ FIRST_WORKERS = 8
 WORKERS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 PREFETCH = (2, 4, 8)
 FINALISTS = 3
+STEPPED_BY_RULE = ("num_workers", "torch_threads", "prefetch_factor", "persistent_workers")
 
 
 class Search:
@@ -135,7 +136,7 @@ class Search:
         choices, counts, workers = self._choices, self._choices["num_workers"], best.num_workers
         if workers > 1 and len(choices["torch_threads"]) > 1:
             yield best.replace(torch_threads=_nearest(choices["torch_threads"], self._cores - workers))
-        for name in ("batch_size", "pin_memory", "in_order", "multiprocessing_context"):
+        for name in (name for name in AXES if name not in STEPPED_BY_RULE):
             yield from (
                 best.replace(**{name: value}) for value in _beside(choices[name], getattr(best, name))
             )
@@ -168,10 +169,7 @@ class Search:
 def default_choices(base: Setting, cores: int, *, pinning: bool, stepping: bool) -> dict[str, list[Any]]:
     """Return the values that each axis takes unless the user gives it. Those that change training stay."""
     threads = {1, cores, *(2**power for power in range(cores.bit_length()))} if stepping else set()
-    return {
-        "batch_size": [base.batch_size],
-        "in_order": [base.in_order],
-        "multiprocessing_context": [base.multiprocessing_context],
+    return {name: [getattr(base, name)] for name in AXES} | {
         "num_workers": sorted({n for n in WORKERS if n <= max(64, 2 * cores)} | {cores, base.num_workers}),
         "persistent_workers": [False, True],
         "pin_memory": [False, True] if pinning else [base.pin_memory],

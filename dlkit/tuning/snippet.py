@@ -1,5 +1,6 @@
 """A setting as code to paste."""
 
+import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler, default_collate, default_convert
 
-from dlkit.common.setting import DEFAULT_PREFETCH, Setting, default_start_method
+from dlkit.common.setting import OPTIONS, Setting
 from dlkit.study.workload import Workload
 
 WIDTH = 72
@@ -27,19 +28,12 @@ def loader_code(
     target: str = "loader",
 ) -> str:
     """Write a DataLoader call on the variable `dataset`, leaving out the keywords at their defaults."""
-    defaults = {
-        "pin_memory": False,
-        "prefetch_factor": DEFAULT_PREFETCH,
-        "persistent_workers": False,
-        "in_order": True,
-        "multiprocessing_context": default_start_method(),
-        "shuffle": False,
-        "drop_last": False,
-    }
+    shown = ("batch_size", "num_workers")
+    usual = {name: option.usual for name, option in OPTIONS.items() if name not in shown}
     parts = [
         f"{name}={value!r}"
         for name, value in settings.items()
-        if name not in defaults or value not in (None, defaults[name])
+        if name not in usual or value not in (None, usual[name])
     ]
     lines = ["from torch.utils.data import DataLoader", ""]
     if torch_threads is not None:
@@ -72,7 +66,7 @@ class Names:
         self._options = {
             name: value if isinstance(value, (int, float, str)) else refer(name, value)
             for name, value in workload.options.items()
-            if not _goes_without_saying(value, workload.dataset)
+            if not _is_default(value, workload.dataset)
         }
 
     def loader_code(self, settings: Mapping[str, object], setting: Setting, torch_threads: int | None) -> str:
@@ -90,10 +84,12 @@ class Names:
         )
 
 
-def _goes_without_saying(option: Any, dataset: Any) -> bool:
+def _is_default(option: Any, dataset: Any) -> bool:
     """Say whether an option is what DataLoader makes by default, or from shuffle=True."""
     if type(option) is RandomSampler:
-        plain = not option.replacement and option._num_samples is None and option.generator is None
+        emptied = copy.copy(option)
+        emptied.data_source = ()  # its num_samples is now 0, unless the user gave one
+        plain = not option.replacement and not emptied.num_samples and option.generator is None
         return plain and option.data_source is dataset
     return option is default_collate or option is default_convert or (type(option) is int and not option)
 

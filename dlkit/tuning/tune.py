@@ -11,12 +11,11 @@ from typing import Any
 
 from dlkit.common import arguments
 from dlkit.common.setting import Setting
+from dlkit.process import machine
 from dlkit.process.faults import Failure
-from dlkit.process.machine import hardware, usable_cores
 from dlkit.process.runner import OUT_OF_TIME
-from dlkit.study.plan import plan
 from dlkit.study.study import OnProgress, Study, Trial, open_study
-from dlkit.study.sweep import shown
+from dlkit.study.sweep import plan_for, progress_callback
 from dlkit.timing.window import WindowLimits
 from dlkit.tuning import decision, in_memory
 from dlkit.tuning.advice import Advice, Evidence, Side
@@ -46,7 +45,7 @@ def tune(
     """
     progress = sweep_arguments.pop("progress", True)
     tuning = Tuning(data, step=step, budget_s=budget_s, **sweep_arguments)
-    with shown(
+    with progress_callback(
         progress, total=math.ceil(budget_s), desc="tune", bar_format="{l_bar}{bar}| {n}/{total} s"
     ) as move:
         return tuning.run(on_progress=move)
@@ -58,7 +57,7 @@ class Tuning:
     def __init__(self, data: Any, *, budget_s: float = 30, **sweep_arguments: Any) -> None:
         if not math.isfinite(arguments.seconds("budget_s", budget_s)):
             raise ValueError(f"budget_s={budget_s} is endless; pass seconds, such as 30.")
-        checked = plan(data, budget_s=budget_s * USED_SHARE, **sweep_arguments)
+        checked = plan_for(data, budget_s=budget_s * USED_SHARE, **sweep_arguments)
         base, given = (
             checked.base,
             {name: values for name, values in checked.axes.items() if values != [None]},
@@ -69,9 +68,9 @@ class Tuning:
             base = replace(
                 base, **{n: values[0] for n, values in given.items() if getattr(base, n) not in values}
             )
-        pinning = checked.workload.device != "cpu" and not hardware().pin_problem
+        pinning = checked.workload.device != "cpu" and not machine.hardware().pin_problem
         choices = default_choices(
-            base, usable_cores(), pinning=pinning, stepping=callable(checked.workload.step)
+            base, machine.usable_cores(), pinning=pinning, stepping=callable(checked.workload.step)
         )
         self._choices = choices | {
             n: sorted(v, key=lambda value: (value is not None, value)) for n, v in given.items()
@@ -97,7 +96,7 @@ class _Contest:
     def __init__(self, study: Study, choices: dict[str, list[Any]], on_progress: OnProgress | None) -> None:
         self._study, self._on_progress = study, on_progress
         self._start = study.deadline - study.plan.budget_s
-        self.search = Search(study.plan.base, choices, usable_cores(), self._try)
+        self.search = Search(study.plan.base, choices, machine.usable_cores(), self._try)
         self.trials: list[Trial] = []
         self._took: dict[Setting, float] = {}
         self._fresh: dict[Setting, list[Trial]] = {}

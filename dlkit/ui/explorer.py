@@ -13,12 +13,13 @@ import ipywidgets as widgets
 import pandas as pd
 
 from dlkit import plot
+from dlkit.common.setting import OPTIONS
 from dlkit.common.words import duration, plural
 from dlkit.plot import theme
 from dlkit.results.columns import to_frame
 from dlkit.results.groups import split
 from dlkit.results.storage import save_results
-from dlkit.study.sweep import Sweep
+from dlkit.study.sweep import Sweep, plan_for
 from dlkit.tuning.advice import Advice
 from dlkit.tuning.tune import Tuning
 from dlkit.ui import fragments, sources
@@ -35,7 +36,7 @@ _CHARTS = {
     "Heatmap": plot.heatmap,
 }
 # What Find best decides for itself.
-_SEARCHED = ("num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "torch_threads", "repeats")
+_SEARCHED = ("repeats", *(name for name, option in OPTIONS.items() if option.tuned))
 
 
 def explore(data_or_results: Any, **sweep_arguments: Any) -> "Explorer":
@@ -168,7 +169,7 @@ class Explorer:
         return requests
 
     def _sweeps(self) -> list[Sweep]:
-        return [Sweep(data, known=self.results, **arguments) for data, arguments in self._requests()]
+        return [Sweep(plan_for(data, **arguments), self.results) for data, arguments in self._requests()]
 
     def _measure(self) -> None:
         sweeps = [sweep for sweep in self._sweeps() if sweep.pending]

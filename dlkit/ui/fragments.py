@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from dlkit.common.setting import OPTIONS
 from dlkit.common.words import number
 from dlkit.plot import theme
 from dlkit.plot.metrics import METRICS
-from dlkit.results.columns import SETTING
 from dlkit.results.groups import Group, Record, describe
 from dlkit.tuning.snippet import loader_code
 
@@ -90,7 +90,7 @@ def _card(group: Group) -> str:
             f'<div class="card">{_name(group)}<p class="figure">No setting can be recommended</p>'
             f'<p><span class="bad">{first["status"]}</span> {escape(first["note"] or "")}</p></div>'
         )
-    keywords = {name: best[name] for name in SETTING if name != "torch_threads"}
+    keywords = {name: best[name] for name, option in OPTIONS.items() if option.keyword}
     code = loader_code(keywords, best["torch_threads"] if "torch_threads" in group.varied else None)
     remarks = [_standing(group, best), best["note"], "Add your own sampler or collate_fn, if you have one."]
     if best["batch_size"] is None:
@@ -110,7 +110,9 @@ def _standing(group: Group, best: Record) -> str:
 
 
 def _settings(group: Group) -> str:
-    names = [name for name in group.telling if any(record[name] is not None for record in group.records)]
+    names = [
+        name for name in group.naming_columns if any(record[name] is not None for record in group.records)
+    ]
     shown = ("samples_per_s", "epoch_s", "first_batch_s", "cpu_cores", "memory_mb")
     repeated = any(record["spread"] is not None for record in group.records)
     rows = []
@@ -131,7 +133,7 @@ def _status(status: str) -> str:
 def _some(group: Group, records: Sequence[Record]) -> str:
     if len(records) == len(group.records) > 1:
         return f"all {len(records):,}"
-    lines = [describe(record, group.telling) for record in records[:_MOST_SETTINGS_NAMED]]
+    lines = [describe(record, group.naming_columns) for record in records[:_MOST_SETTINGS_NAMED]]
     if rest := records[_MOST_SETTINGS_NAMED:]:
         lines.append(f"and {len(rest):,} more")
     return "\n".join(lines)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from dlkit import plot
 from dlkit.common.words import number
-from dlkit.process.machine import hardware
+from dlkit.process import machine
 from dlkit.results.groups import split
 from dlkit.results.storage import writable, write_whole
 from dlkit.results.summary import summarize
@@ -49,7 +49,7 @@ def check_dataloader_speed(
         dataset,
         batch_size=batch_sizes,
         num_workers=num_workers,
-        pin_memory=False if hardware().pin_problem else [False, True],
+        pin_memory=False if machine.hardware().pin_problem else [False, True],
         max_batches=max_batches,
     )
     _present(results)

@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from dlkit.loading.files import open_dataset
-from dlkit.process.machine import hardware, usable_cores
+from dlkit.process import machine
 from dlkit.results.columns import DTYPES, check_results
 from dlkit.results.storage import load_results
-from dlkit.study.plan import plan
+from dlkit.study.sweep import plan_for
 from dlkit.ui.controls import Controls, Range
 
 _LARGEST_BATCH = 4096
@@ -34,7 +34,7 @@ def as_datasets(given: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Datasets by their labels, with paths opened."""
     if not isinstance(given, Mapping):
         data = _opened(given)
-        return {plan(data, **arguments).label: data}
+        return {plan_for(data, **arguments).label: data}
     if not given:
         raise ValueError('The dict of datasets is empty. Pass one such as {"train": train_dataset}.')
     if "label" in arguments:
@@ -58,16 +58,16 @@ def controls_for_results(results: pd.DataFrame) -> Controls:
 
 
 def controls_for_datasets(datasets: Mapping[str, Any], arguments: Mapping[str, Any]) -> Controls:
-    plans = [plan(data, **arguments) for data in datasets.values()]
+    plans = [plan_for(data, **arguments) for data in datasets.values()]
     given = plans[0].axes
     batched = [each for each in plans if each.base.batch_size is not None]
     own_sizes = [each.base.batch_size or 1 for each in batched if each.workload.template is not None]
     sizes = [size for size in given.get("batch_size", own_sizes or _FIRST_BATCH_SIZES) if size is not None]
-    cores = usable_cores()
+    cores = machine.usable_cores()
     counts = given.get("num_workers", [0, min(max(cores, 4), 8), *(each.base.num_workers for each in plans)])
     powers = [2**power for power in range(max([_LARGEST_BATCH, *sizes]).bit_length())]
 
-    problem = hardware().pin_problem
+    problem = machine.hardware().pin_problem
     pinning = given.get("pin_memory", [False] if plans[0].workload.device == "cpu" else [False, True])
     return Controls(
         Range("Batch size", powers, sizes) if batched else Range("Batch size", []),
@@ -79,7 +79,7 @@ def controls_for_datasets(datasets: Mapping[str, Any], arguments: Mapping[str, A
 
 
 def makes_own_batches(data: Any, arguments: Mapping[str, Any]) -> bool:
-    return plan(data, **arguments).base.batch_size is None
+    return plan_for(data, **arguments).base.batch_size is None
 
 
 def _is_csv(given: Any) -> bool:

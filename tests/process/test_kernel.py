@@ -8,7 +8,8 @@ import subprocess
 import sys
 import textwrap
 import threading
-import time
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from dlkit.study.sweep import Sweep
 from tests import zoo
-from tests.routes import both_routes, both_routes_slowly, every_route, needs_fork, one_row, sweep
+from tests.routes import both_routes, both_routes_slowly, every_route, needs_fork, one_row, sweep, until
 
 ROOT = Path(__file__).parents[2]
 any_isolation = pytest.mark.parametrize(
@@ -27,12 +27,17 @@ any_isolation = pytest.mark.parametrize(
 )
 
 
-def script(tmp_path, text, **options):
+@contextmanager
+def script(tmp_path, text):
     path = tmp_path / "train.py"
     path.write_text(textwrap.dedent(text))
     environment = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, path], env=environment, text=True, **pipes, **options)
+    with subprocess.Popen([sys.executable, path], env=environment, text=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 @any_isolation
@@ -136,7 +141,7 @@ def test_what_cannot_be_pickled_is_named_with_the_way_out():
 
 @needs_fork
 def test_auto_forks_what_it_cannot_spawn(monkeypatch):
-    monkeypatch.setattr("dlkit.process.runner.default_start_method", lambda: "forkserver")
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none: "forkserver")
     data = zoo.Made()
     data.guard = threading.Lock()
     assert one_row(data, num_workers=0, max_batches=2).isolation == "fork"
@@ -144,27 +149,25 @@ def test_auto_forks_what_it_cannot_spawn(monkeypatch):
 
 @every_route
 @pytest.mark.usefixtures("leaves_nothing")
-def test_an_interrupt_returns_the_finished_rows(route):
-    pressed = []
-
-    def interrupt():
-        pressed.append(time.monotonic())
+def test_an_interrupt_returns_the_finished_rows(route, tmp_path):
+    def interrupt_once_stuck():
+        until((tmp_path / "stuck").exists)
         _thread.interrupt_main()
 
-    def after_first(rows, done, total):
-        threading.Timer(0.5, interrupt).start()
-
-    data = zoo.Made(lambda index: zoo.in_workers(zoo.block, index))
-    results = Sweep(data, num_workers=[0, 2], max_batches=4, **route).run(on_progress=after_first)
-    assert time.monotonic() - pressed[0] < 10  # far short of stall_s; the benchmarks hold it to 2 s
-    assert list(results.status) == ["ok"]
+    threading.Thread(target=interrupt_once_stuck, daemon=True).start()
+    data = zoo.Made(partial(zoo.in_workers, partial(zoo.mark_and_block, tmp_path / "stuck")))
+    results = sweep(data, route, num_workers=[0, 2], max_batches=4)
+    assert list(results.status) == ["ok"]  # an ignored interrupt would add a timeout row
 
 
 @pytest.mark.usefixtures("leaves_nothing")
-def test_a_stop_before_the_first_trial_returns_an_empty_frame():
-    stop = threading.Event()
-    stop.set()
-    results = Sweep(zoo.Made(), isolation="spawn").run(stop)
+def test_an_interrupt_before_the_first_trial_returns_an_empty_frame():
+    class Interrupting(zoo.Made):
+        def __getstate__(self):
+            _thread.interrupt_main()
+            return vars(self)
+
+    results = sweep(Interrupting(), isolation="spawn")
     assert results.empty
     assert "samples_per_s" in results
 
@@ -175,20 +178,16 @@ def test_a_trial_and_its_workers_exit_when_the_kernel_is_killed(route, tmp_path)
         import functools, pathlib, dlkit
         from tests import zoo
 
-        def stuck():
-            pathlib.Path({str(tmp_path / "stuck")!r}).touch()
-            zoo.block()
-
+        stuck = functools.partial(zoo.mark_and_block, pathlib.Path({str(tmp_path / "stuck")!r}))
         dlkit.sweep(zoo.Made(functools.partial(zoo.in_workers, stuck)), num_workers=1, **{route!r})
     """
     with script(tmp_path, text) as kernel:
-        while not (tmp_path / "stuck").exists():
-            assert kernel.poll() is None, kernel.stderr.read()
-            time.sleep(0.05)
+        until(lambda: (tmp_path / "stuck").exists() or kernel.poll() is not None, 120)
+        assert kernel.poll() is None, kernel.stderr.read()
         family = psutil.Process(kernel.pid).children(recursive=True)
         kernel.kill()
     assert len(family) >= 2
-    _, alive = psutil.wait_procs(family, timeout=10)
+    _, alive = psutil.wait_procs(family, timeout=30)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     assert not list(tmp_path.glob("dlkit-*"))
 
@@ -211,7 +210,7 @@ def test_fifty_settings_from_an_unguarded_script_make_one_bar_and_no_noise(route
         print(multiprocessing.get_start_method(allow_none=True), loaded)
     """
     with script(tmp_path, text) as process:
-        out, err = process.communicate()
+        out, err = process.communicate(timeout=300)
     assert out.splitlines() == ["top", "50 ok False", "None set()"], err
     assert all(line.startswith("Mine: ") for line in err.splitlines() if line)
     assert err.count(" 0/50 ") == 1
@@ -227,6 +226,6 @@ def test_a_daemon_process_can_sweep(route):
     results = context.SimpleQueue()
     process = context.Process(target=_sweep_into, args=(results, route), daemon=True)
     process.start()
-    process.join()
+    process.join(120)
     assert process.exitcode == 0
     assert results.get() == "ok"

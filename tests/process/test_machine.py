@@ -5,7 +5,7 @@ import pytest
 
 from dlkit.common.words import shareable
 from dlkit.process import machine
-from dlkit.study.sweep import Sweep
+from tests.routes import planned
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
 
@@ -41,7 +41,7 @@ def test_the_default_grid_follows_the_smallest_of_quota_affinity_and_count(
 ):
     container(membership, files)
     assert machine.usable_cores() == cores
-    assert max(setting.num_workers for setting, _ in Sweep(range(9)).pending) == min(cores, 16)
+    assert planned().num_workers.max() == min(cores, 16)
 
 
 @linux

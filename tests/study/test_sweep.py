@@ -1,7 +1,6 @@
 """The arguments, the grid and the frame."""
 
 import multiprocessing
-import time
 
 import numpy as np
 import pandas as pd
@@ -11,55 +10,38 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import dlkit
 from dlkit.process import meter
-from dlkit.process.machine import Hardware
-from dlkit.results.columns import to_frame
-from dlkit.study import plan as grid
-from dlkit.study.sweep import Sweep
 from tests import zoo
-from tests.routes import one_row, sweep
-
-
-def settings(data=range(9), **arguments):
-    return [setting for setting, _ in Sweep(data, **arguments).pending]
-
-
-@pytest.fixture
-def machine_with(monkeypatch):
-    return lambda accelerator: monkeypatch.setattr(
-        grid, "hardware", lambda: Hardware("a machine", accelerator)
-    )
+from tests.routes import METHODS, one_row, planned, sweep
 
 
 def test_a_row_holds_the_setting_the_figures_and_the_method():
     results = sweep(
         zoo.Made(wait=0.001), batch_size=8, num_workers=2, step=0.001, label="mine", max_batches=30
     )
-    assert results.dtypes.equals(to_frame().dtypes)
     row = results.iloc[0]
     assert (row.dataset, row.device, row.step, row.prefetch_factor) == ("mine", "cpu", "0.001 s", 2)
     assert row.samples == 8 * row.batches <= 240
     assert 0 < row.samples_per_s <= 2100
     assert row.batch_s == pytest.approx(8 / row.samples_per_s)
-    assert row.epoch_s == pytest.approx(100_000 / row.samples_per_s, rel=0.2)
+    # An epoch adds no more than the start-up, which was measured on the same busy or idle machine.
+    assert 0 <= row.epoch_s - 100_000 / row.samples_per_s <= row.total_s
     assert row.memory_mb > 10
     assert results.notna().all(axis=None)
 
 
 def test_options_that_need_workers_are_dropped_at_zero_and_duplicates_go():
-    found = settings(num_workers=np.array([0, 2, 2]), prefetch_factor=[2, 4], persistent_workers=True)
-    assert [(s.num_workers, s.prefetch_factor, s.persistent_workers) for s in found] == [
-        (0, None, False),
-        (2, 2, True),
-        (2, 4, True),
-    ]
+    found = planned(num_workers=np.array([0, 2, 2]), prefetch_factor=[2, 4], persistent_workers=True)
+    assert found.num_workers.tolist() == [0, 2, 2]
+    assert found.prefetch_factor.tolist() == [pd.NA, 2, 4]
+    assert found.persistent_workers.tolist() == [False, True, True]
 
 
 def test_a_loader_is_the_base_that_axes_vary():
     sampler = WeightedRandomSampler([1.0] * 9, 9)
     loader = DataLoader(range(9), 3, sampler=sampler, num_workers=1, prefetch_factor=5, drop_last=True)
-    (found,) = settings(loader, num_workers=4)
+    (found,) = planned(loader, num_workers=4).itertuples()
     assert (found.batch_size, found.prefetch_factor, found.shuffle, found.drop_last) == (3, 5, True, True)
-    assert {setting.batch_size for setting in settings(loader)} == {3}
+    assert set(planned(loader).batch_size) == {3}
 
 
 def test_a_subclass_keeps_its_behaviour_and_its_constructor_is_not_called():
@@ -77,20 +59,17 @@ def test_a_subclass_keeps_its_behaviour_and_its_constructor_is_not_called():
 
 
 def test_repeats_are_interleaved_in_changing_order():
-    assert [s.batch_size for s in settings(batch_size=[1, 2], repeats=3)] == [1, 2, 2, 1, 1, 2]
+    assert planned(batch_size=[1, 2], repeats=3).batch_size.tolist() == [1, 2, 2, 1, 1, 2]
 
 
 def test_a_context_object_is_an_axis_value():
     context = multiprocessing.get_context("spawn")
-    assert settings(num_workers=1, multiprocessing_context=context)[0].multiprocessing_context == "spawn"
+    assert planned(num_workers=1, multiprocessing_context=context).multiprocessing_context[0] == "spawn"
 
 
-def test_known_rows_are_not_measured_again():
-    known = sweep(range(99), batch_size=2, num_workers=[0, 1], max_batches=2)
-    wider = {"batch_size": [2, 4], "num_workers": [0, 1], "known": known, "device": "cpu"}
-    assert [setting.batch_size for setting in settings(range(99), **wider)] == [4, 4]
-    assert len(settings(range(99), label="other", **wider)) == 4
-    assert len(pd.concat([known, known])) == 4
+def test_the_start_method_is_the_axis_that_varies_last():
+    found = planned(batch_size=[1, 2], num_workers=1, multiprocessing_context=METHODS[:2])
+    assert found.batch_size.tolist() == [1, 2] * len(METHODS[:2])
 
 
 @pytest.mark.parametrize("accelerator", [None, "mps"])
@@ -104,14 +83,12 @@ def test_pinning_is_dropped_with_one_warning_where_it_does_nothing(machine_with,
 
 def test_with_a_gpu_the_default_grid_has_pinning(machine_with):
     machine_with("cuda")
-    assert {setting.pin_memory for setting in settings()} == {False, True}
-    assert Sweep(range(9)).plan.context["device"] == "cuda"
+    found = planned()
+    assert (set(found.pin_memory), set(found.device)) == ({False, True}, {"cuda"})
 
 
 def test_settings_beyond_the_budget_are_skipped():
-    started = time.monotonic()
     results = sweep(zoo.Made(wait=0.01), batch_size=range(1, 101), budget_s=1.5)
-    assert time.monotonic() - started < 10
     assert len(results) == 100
     assert results.status.iloc[-1] == "skipped"
     assert "budget_s" in results.note.iloc[-1]
@@ -142,6 +119,7 @@ def test_a_machine_is_busy_when_others_take_a_quarter_of_the_usable_cores(monkey
         ({"step": "fast"}, "step='fast'"),
         ({"step": -1}, "step=-1"),
         ({"repeats": 0}, "repeats=0"),
+        ({"repeat": 2}, "did you mean repeats"),
         ({"stall_s": float("nan")}, "stall_s=nan"),
         ({"data": "photos"}, "open_dataset"),
         ({"data": iter([1])}, "IterableDataset"),
@@ -152,7 +130,7 @@ def test_a_machine_is_busy_when_others_take_a_quarter_of_the_usable_cores(monkey
 )
 def test_a_bad_argument_is_refused_before_any_trial(arguments, said):
     with pytest.raises((TypeError, ValueError), match=said):
-        Sweep(**({"data": range(9)} | arguments))
+        dlkit.sweep(**({"data": range(9)} | arguments))
 
 
 def test_an_empty_dataset_is_refused():

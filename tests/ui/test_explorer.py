@@ -14,8 +14,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import dlkit
-from dlkit.process.machine import Hardware
 from tests.results.frames import failed, frame, grid, row
+from tests.routes import until
 
 CHART = "application/vnd.plotly.v1+json"
 QUICK = {"batch_size": [4, 8], "num_workers": 0, "max_batches": 10, "device": "cpu"}
@@ -85,13 +85,6 @@ def colab(monkeypatch):
 @pytest.fixture
 def data():
     return TensorDataset(torch.zeros(2000, 2))
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_widening_a_slider_measures_only_what_is_new_and_narrowing_filters(data):
@@ -185,9 +178,8 @@ def test_a_batch_sampler_disables_the_batch_size_slider(data):
 
 
 @pytest.mark.parametrize(("accelerator", "trials"), [("cuda", 2), ("mps", 1), (None, 1)])
-def test_pinning_is_offered_only_where_it_can_be_measured(data, monkeypatch, accelerator, trials):
-    for module in ("dlkit.ui.sources", "dlkit.study.plan"):
-        monkeypatch.setattr(f"{module}.hardware", lambda: Hardware("Test", accelerator))
+def test_pinning_is_offered_only_where_it_can_be_measured(data, machine_with, accelerator, trials):
+    machine_with(accelerator)
     panel = Panel(data, batch_size=4, num_workers=0)
     assert panel.text.startswith(f"{trials} trial")
     assert panel["Pin memory"].disabled == (trials == 1)
