@@ -174,5 +174,6 @@ def slow_start(worker):
     time.sleep(0.5)
 
 
-def linger(worker):
-    threading.Thread(target=time.sleep, args=(60,)).start()
+def linger(mark, worker):
+    """Keep a worker from exiting for five minutes, and leave a mark if it was given that long."""
+    threading.Timer(300, mark.touch).start()

@@ -26,7 +26,7 @@ def fingerprint(sample: Any) -> Fingerprint:
     return prints
 
 
-def weigh(batch: Any) -> tuple[int, int]:
+def measure_bytes(batch: Any) -> tuple[int, int]:
     """Return a batch's bytes in tensors, which cross in shared memory, and its bytes in all."""
     shared = other = 0
     for leaf in _leaves(batch, DEPTH):

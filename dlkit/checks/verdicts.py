@@ -5,32 +5,18 @@ Only fields that zero workers reproduce are compared, so random augmentation rai
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from dlkit.checks.fingerprints import Fingerprint
-from dlkit.study.probes import RAISED, Reading
+from dlkit.checks.readings import RAISED, Reading
+from dlkit.common.caveats import Caution, Caveat
+from dlkit.common.failures import Failed, Failure
 
-CHANCE = 1e-4  # that rare randomness fell only on the workers' reads
+CHANCE = 1e-4  # the highest accepted probability that rare randomness struck only the workers' reads
 RUN = 8  # items in a row that tell one part of a stream from another
 LEAST_REPEATS = 4
 
-_OPEN_LATER = "Open files on first use in each worker, not in __init__."
-_SHARD = "Give each worker its own part with get_worker_info(), or use one worker."
-
 Key = tuple[bytes | None, ...]
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The outcome of a check. A note on data that is not wrong is a caveat."""
-
-    wrong: bool = False
-    note: str = ""
-    even_alone: bool = False  # one worker is enough to go wrong
-
-
-def unchecked(why: str) -> Verdict:
-    return Verdict(note=f"Not checked for wrong data: {why}.")
+Verdict = Failure | Caveat | None  # the data is wrong, could not be checked, or is right
 
 
 def judge_samples(alone: Reading, workers: Sequence[Reading], *, shared_file: bool) -> Verdict:
@@ -41,35 +27,30 @@ def judge_samples(alone: Reading, workers: Sequence[Reading], *, shared_file: bo
     random = [name for name in fields if any(one.get(name) != two.get(name) for one, two in control)]
     fixed = [name for name in fields if name not in random]
     if not control or not fixed:
-        return unchecked("a sample differs from one read to the next even without workers")
-    # A field that is the same in every sample, such as a process or worker id, says who read and not what.
-    telling = [name for name in fixed if len({print_.get(name) for print_ in truth}) > 1] or fixed
-    expected = [_key(print_, telling) for print_ in truth]
+        return Caution.RANDOM_SAMPLES()
+    # A field that is the same in every sample, such as a worker id, identifies only the reader.
+    compared = [name for name in fixed if len({print_.get(name) for print_ in truth}) > 1] or fixed
+    expected = [_key(print_, compared) for print_ in truth]
 
     seen: dict[tuple[int, int], list[Key]] = {}
     for worker, reading in enumerate(workers):
         for prints in reading.passes:
             for position, print_ in enumerate(prints):
-                seen.setdefault((worker, position), []).append(_key(print_, telling))
+                seen.setdefault((worker, position), []).append(_key(print_, compared))
     reads = sum(map(len, seen.values()))
     bad = [key for (_, position), keys in seen.items() for key in keys if key != expected[position]]
-    evidence = f"Workers delivered other content than zero workers in {len(bad)} of {reads} reads"
+    evidence = {"bad": len(bad), "reads": reads}
     if bad and shared_file:
-        return Verdict(True, f"{evidence}, racing on one file position. {_OPEN_LATER}")
+        return Failed.FILE_RACE(**evidence)
     if bad and (reads / (reads + len(control))) ** len(bad) < CHANCE:
         if any(len(set(keys)) > 1 for keys in seen.values()):
-            return Verdict(True, f"{evidence}, so they race on something that they share. {_OPEN_LATER}")
+            return Failed.RACE(**evidence)
         agree = all(keys[0] == seen.get((0, position), keys)[0] for (_, position), keys in seen.items())
         mixed_up = len(set(expected)) > 1 and (set(bad) <= set(expected) or len(set(bad)) == 1)
-        if (agree or mixed_up) and set(bad) != {_key(RAISED, telling)}:
-            remedy = "Make a sample depend on its index alone, not on the process that reads it."
-            return Verdict(True, f"{evidence}. {remedy}", even_alone=agree)
-        return unchecked("a sample depends on which worker reads it")
-    if random:
-        return unchecked(
-            f"sample{random[0]} differs from one read to the next, though the other fields agree"
-        )
-    return Verdict()
+        if (agree or mixed_up) and set(bad) != {_key(RAISED, compared)}:
+            return Failed.DEPENDS_ON_READER(**evidence, in_any_worker=agree)
+        return Caution.VARIES_BY_WORKER()
+    return Caution.RANDOM_FIELD(field=random[0]) if random else None
 
 
 def judge_stream(one: Reading, two: Reading, workers: Sequence[Reading], *, shared_file: bool) -> Verdict:
@@ -78,40 +59,29 @@ def judge_stream(one: Reading, two: Reading, workers: Sequence[Reading], *, shar
     total = sum(map(len, parts))
     counted = one.ended and two.ended and len(alone) == len(two.passes[0])
     slack = max(len(workers) - 1, len(alone) // 50)  # for padding, and remainders that are dropped
-    evidence = (
-        f"{len(workers)} workers delivered {{}}{total:,} samples where zero workers deliver {len(alone):,}"
-    )
     ended = all(reading.ended for reading in workers)
-    remedy = _OPEN_LATER if shared_file else _SHARD
+    evidence = {"workers": len(workers), "total": total, "alone": len(alone), "shared_file": shared_file}
     if counted and total > len(alone) + slack + (len(alone) > 2):
-        return Verdict(
-            True, f"{evidence.format('' if ended else 'at least ')}, so they repeat the stream. {remedy}"
-        )
+        return Failed.STREAM_REPEATED(**evidence, ended=ended)
     if counted and ended and total < len(alone) - slack:
-        return Verdict(True, f"{evidence.format('')}, so they lose part of the stream. {remedy}")
+        return Failed.STREAM_LOST(**evidence)
 
     fields, in_order = _reproduced(alone, two.passes[0])
     if not fields:
-        return (
-            Verdict()
-            if counted and ended
-            else unchecked("no field both varies and repeats from pass to pass")
-        )
+        return None if counted and ended else Caution.RANDOM_STREAM()
     truth = [_key(print_, fields) for print_ in alone]
     keys = [[_key(print_, fields) for print_ in part] for part in parts]
     if shared_file and (foreign := sum(len(set(part) - set(truth)) for part in keys)):
-        cause = f"Workers racing on one file position delivered {foreign} samples that zero workers did not"
-        return Verdict(True, f"{cause}. {_OPEN_LATER}")
+        return Failed.STREAM_FILE_RACE(foreign=foreign)
 
     whole = in_order and len(fields) == len(alone[0])
-    if whole or not any(reading.asked_who for reading in workers):
-        # Data may repeat itself, so repeats across workers count only against those within one.
+    if whole or not any(reading.asked_worker_info for reading in workers):
+        # Data may hold duplicates, so repeats across workers must far exceed the repeats within one.
         within = sum(len(part) - len(set(part)) for part in (truth, *keys))
         across = sum(count - 1 for count in Counter(key for part in keys for key in set(part)).values())
         if across >= max(LEAST_REPEATS, 10 * within, 2 * len(workers) * counted) or _all_replay(truth, keys):
-            cause = f"Workers repeat one another: {across:,} of their first {total:,} samples are copies"
-            return Verdict(True, f"{cause}. {_SHARD}")
-    return Verdict()
+            return Failed.STREAM_COPIES(copies=across, total=total)
+    return None
 
 
 def _key(print_: Fingerprint, fields: Sequence[str]) -> Key:

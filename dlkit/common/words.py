@@ -3,8 +3,11 @@
 import getpass
 import platform
 import re
+import string
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 _ROOT = r"(?:file://)?(?:[A-Za-z]:[\\/]+|\\\\+|~?/)"
 _QUOTED_PATH = re.compile(rf"""(['"])({_ROOT}[^'"\n]*)\1""")
@@ -52,3 +55,27 @@ def shareable(text: str) -> str:
 
 def _last_part(path: str) -> str:
     return re.split(r"[\\/]", path.rstrip("\\/"))[-1]
+
+
+class _Formatter(string.Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        kind, _, noun = format_spec.partition(" ")
+        if format_spec.startswith("?"):
+            if_true, _, if_false = format_spec[1:].partition("|")
+            return if_true if value else if_false
+        if kind == "plural":
+            return plural(value, noun)
+        if kind == "lower":
+            return str(value[:1].lower() + value[1:])
+        if write := {"number": number, "duration": duration, "size": size}.get(kind):
+            return "" if value is None else write(value)
+        return format(shareable(value) if isinstance(value, str) else value, format_spec)
+
+
+def fill(template: str, fields: Mapping[str, Any]) -> str:
+    """Fill a `str.format` template, making text fields `shareable`.
+
+    It adds the formats `{x:number}`, `{x:duration}`, `{x:size}`, `{x:plural noun}`, `{x:lower}` for a
+    lower-case first letter, and `{x:?yes|no}`.
+    """
+    return _Formatter().vformat(template, (), fields)

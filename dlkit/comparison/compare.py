@@ -15,13 +15,13 @@ from torch.utils.data import BatchSampler, SequentialSampler
 from dlkit.common.arguments import flag, whole
 from dlkit.common.progress import progress_bar
 from dlkit.comparison.intervals import ratio_interval
-from dlkit.comparison.race import Entrant, race
+from dlkit.comparison.rounds import Candidate, time_in_rounds
 from dlkit.results.comparison import COLUMNS, CONFIDENCE, MEASURED
 
-Candidate = Callable[..., Iterable[Any]]
+Builder = Callable[..., Iterable[Any]]
 
 
-def compare(candidates: Mapping[str, Candidate], *, repeats: int = 10, **axes: Any) -> pd.DataFrame:
+def compare(candidates: Mapping[str, Builder], *, repeats: int = 10, **axes: Any) -> pd.DataFrame:
     """Time building and draining each candidate's iterable, in this process, against the first one's.
 
     After a warm-up the candidates take turns in changing order. An interrupt returns what has been measured.
@@ -51,8 +51,8 @@ def compare(candidates: Mapping[str, Candidate], *, repeats: int = 10, **axes: A
 
 
 def compare_samplers(
-    candidate: Candidate | Sequence[Candidate],
-    baseline: Candidate = BatchSampler,
+    candidate: Builder | Sequence[Builder],
+    baseline: Builder = BatchSampler,
     *,
     data_size: int = 99_999,
     batch_sizes: Sequence[int] = (4, 8, 64, 640, 6400, 64000),
@@ -71,7 +71,7 @@ def compare_samplers(
             "drop_last": [flag("drop_last", drop) for drop in _values("drop_last", drop_last)],
         }
     )
-    samplers: dict[str, Candidate] = {}
+    samplers: dict[str, Builder] = {}
     for sampler in (baseline, *(candidate if isinstance(candidate, Sequence) else [candidate])):
         if not callable(sampler):
             raise TypeError(f"Pass a batch sampler's class, not an object of type {type(sampler).__name__}.")
@@ -95,7 +95,7 @@ def compare_samplers(
 
 
 def _build_sampler(
-    sampler: Candidate, indices: Iterable[int], batch_size: int, drop_last: bool
+    sampler: Builder, indices: Iterable[int], batch_size: int, drop_last: bool
 ) -> Iterable[Any]:
     return sampler(indices, batch_size, drop_last)
 
@@ -123,11 +123,11 @@ def _points(axes: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in combinations]
 
 
-def _measure(candidates: Mapping[str, Candidate], points: list[dict[str, Any]], repeats: int) -> pd.DataFrame:
-    races = [
-        [Entrant(name, partial(build, **point)) for name, build in candidates.items()] for point in points
+def _measure(candidates: Mapping[str, Builder], points: list[dict[str, Any]], repeats: int) -> pd.DataFrame:
+    groups = [
+        [Candidate(name, partial(build, **point)) for name, build in candidates.items()] for point in points
     ]
-    rounds = itertools.chain.from_iterable(race(entrants, repeats) for entrants in races)
+    rounds = itertools.chain.from_iterable(time_in_rounds(group, repeats) for group in groups)
     try:
         with progress_bar(total=len(points) * (repeats + 1), unit="round", leave=False, delay=1) as bar:
             for _ in rounds:
@@ -135,29 +135,29 @@ def _measure(candidates: Mapping[str, Candidate], points: list[dict[str, Any]], 
     except KeyboardInterrupt:
         warnings.warn("The comparison was interrupted. These are the rows measured so far.", stacklevel=3)
     rows = [
-        {"candidate": entrant.name, **point, **_judge(entrant, entrants[0])}
-        for point, entrants in zip(points, races, strict=True)
-        for entrant in entrants
-        if entrant.times or entrant.failure
+        {"candidate": candidate.name, **point, **_judge(candidate, group[0])}
+        for point, group in zip(points, groups, strict=True)
+        for candidate in group
+        if candidate.times or candidate.failure
     ]
     return pd.DataFrame(rows, columns=["candidate", *points[0], *MEASURED]).astype(MEASURED)
 
 
-def _judge(entrant: Entrant, baseline: Entrant) -> dict[str, Any]:
-    row: dict[str, Any] = {"note": entrant.failure, "times": tuple(entrant.times)}
-    if entrant.failure:
+def _judge(candidate: Candidate, baseline: Candidate) -> dict[str, Any]:
+    row: dict[str, Any] = {"note": candidate.failure, "times": tuple(candidate.times)}
+    if candidate.failure:
         return row
-    row["seconds"] = statistics.median(entrant.times)
+    row["seconds"] = statistics.median(candidate.times)
     if baseline.failure or not baseline.times:
         return row | {"note": "The baseline has no time to compare with."}
-    if entrant is baseline:
+    if candidate is baseline:
         speedup, low, high, verdict = 1.0, 1.0, 1.0, "baseline"
     else:
-        pairs = min(len(baseline.times), len(entrant.times))  # an interrupt may have split a round
-        speedup, low, high = ratio_interval(baseline.times[:pairs], entrant.times[:pairs], CONFIDENCE)
+        pairs = min(len(baseline.times), len(candidate.times))  # an interrupt may have split a round
+        speedup, low, high = ratio_interval(baseline.times[:pairs], candidate.times[:pairs], CONFIDENCE)
         verdict = "faster" if low > 1 else "slower" if high < 1 else "no difference"
-    if entrant.items != baseline.items:
-        row["note"] = f"It yields {entrant.items:,} items where the baseline yields {baseline.items:,}."
+    if candidate.items != baseline.items:
+        row["note"] = f"It yields {candidate.items:,} items where the baseline yields {baseline.items:,}."
     figures = {"speedup": speedup, "speedup_low": low, "speedup_high": high}
     return row | figures | {"time_saved_pct": 100 * (1 - 1 / speedup), "verdict": verdict}
 

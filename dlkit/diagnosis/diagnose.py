@@ -5,19 +5,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from dlkit.common.caveats import Caution, Caveat
+from dlkit.common.failures import Failure
 from dlkit.common.progress import progress_bar
 from dlkit.common.setting import Setting
 from dlkit.diagnosis import findings, profiling, stages
 from dlkit.diagnosis.findings import Finding
 from dlkit.diagnosis.result import Diagnosis, stage_table
 from dlkit.diagnosis.worker_report import WorkerReport, report_on_worker
-from dlkit.process.faults import Failure
-from dlkit.process.job import TrialContext
 from dlkit.process.machine import usable_cores
 from dlkit.study import probes
+from dlkit.study.context import TrialContext
 from dlkit.study.study import Study, open_study
 from dlkit.study.sweep import plan_for
-from dlkit.timing.window import Metrics, WindowLimits
+from dlkit.timing.metrics import Metrics, metrics
+from dlkit.timing.window import WindowLimits
 from dlkit.tuning import in_memory
 from dlkit.tuning.advice import tensor_loader_code
 from dlkit.tuning.snippet import Names
@@ -66,12 +68,12 @@ class _Measurements:
     def __init__(self, study: Study, setting: Setting, with_workers: Setting) -> None:
         self._study, self._setting, self._with_workers = study, setting, with_workers
         self._workload = study.plan.workload
-        self.caveats: list[str] = []
+        self.caveats: list[Caveat] = []
         trial = study.measure(setting)
         if trial.metrics is None:
-            raise RuntimeError(f"This setting cannot be diagnosed ({trial.status}). {' '.join(trial.notes)}")
+            raise RuntimeError(f"This setting cannot be diagnosed ({trial.status}). {trial.note}")
         self.metrics: Metrics = trial.metrics
-        self.caveats += [note for note in trial.notes if note and trial.status == "ok"]
+        self.caveats += trial.all_caveats if trial.status == "ok" else ()
 
     def time_stages(self) -> dict[str, stages.Work]:
         jobs = [stages.time_loading]
@@ -82,7 +84,7 @@ class _Measurements:
         work: dict[str, stages.Work] = {}
         for job in jobs:
             if isinstance(result := self._run(partial(job, self._setting)), Failure):
-                raise RuntimeError(f"The stages could not be timed apart, without workers. {result.note()}")
+                raise RuntimeError(f"The stages could not be timed apart, without workers. {result}")
             work |= result
         if "step" in work and self._workload.device == "cpu":  # alone, it cannot be slower than in the loop
             in_loop = self.metrics.batch_s * (1 - self.metrics.wait_fraction)
@@ -92,12 +94,12 @@ class _Measurements:
     def optional(self, what: str, job: Callable[[TrialContext], T]) -> T | None:
         """Run a job that the diagnosis can do without, and say so if it fails."""
         if isinstance(result := self._run(job), Failure):
-            self.caveats.append(f"Left out {what}. {result.note()}")
+            self.caveats.append(Caution.LEFT_OUT(what=what, why=result))
             return None
         return result
 
     def watch_workers(self) -> list[WorkerReport]:
-        setting, survey = self._with_workers, self._study.checks.survey
+        setting, survey = self._with_workers, self._study.guards.survey
         if not setting.num_workers:
             return []
         read = partial(
@@ -110,7 +112,7 @@ class _Measurements:
 
     def findings(self, reports: list[WorkerReport], dataset: str) -> Iterator[Finding]:
         setting, stream = self._setting, self._workload.is_stream
-        yield from findings.wrong_data(self._study.checks.verdict(self._with_workers), stream=stream)
+        yield from findings.wrong_data(self._study.guards.verdict(self._with_workers), stream=stream)
         if reports:
             yield from findings.same_augmentations(reports)
             yield from findings.memory_growth(reports)
@@ -124,12 +126,12 @@ class _Measurements:
         )
         if not stream and (scan := self.optional("slow samples", partial(profiling.scan_samples, setting))):
             yield from findings.slow_samples(scan)
-        source = self._study.checks.probe(partial(in_memory.find_source, setting))
+        source = self._study.guards.probe(partial(in_memory.find_source, setting))
         if source is not None and not isinstance(source, Failure):
             job = partial(in_memory.time_tensor_loader, source, setting, QUICK)
             if fast := self.optional("TensorDataLoader", job):
                 call = ", ".join(tensor_loader_code(source, setting, dataset))
-                yield from findings.in_memory(fast.samples_per_s / self.metrics.samples_per_s, call)
+                yield from findings.in_memory(metrics(fast).samples_per_s / self.metrics.samples_per_s, call)
 
     def _run(self, job: Callable[[TrialContext], T]) -> T | Failure:
         result = self._study.run(job)

@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dlkit.checks.verdicts import Verdict
+from dlkit.common.failures import Failure
 from dlkit.common.setting import Setting
 from dlkit.common.words import duration, number, plural, size
-from dlkit.diagnosis.profiling import Stragglers
+from dlkit.diagnosis.profiling import SlowSamples
 from dlkit.diagnosis.worker_report import WorkerReport
 
 GROWTH_BYTES = 32 * 2**20  # in each worker over an epoch
-SPELL_BYTES = 64 * 2**10  # in each spell of reading, so that one allocation is not taken for growth
-STRAGGLER_SHARE = 0.1  # of the fetch time
+PERIOD_BYTES = 64 * 2**10  # in each period of reading, so that one allocation is not taken for growth
+SLOW_SHARE = 0.1  # of the fetch time
 NAMED_INDICES = 8
 THREAD_GAIN = 1.1
 LOADER_GAIN = 1.2
@@ -24,9 +25,10 @@ class Finding(NamedTuple):
 
 
 def wrong_data(verdict: Verdict, *, stream: bool) -> Iterator[Finding]:
-    if verdict.wrong:
-        evidence, _, advice = verdict.note.partition(". ")
-        yield Finding("repeated_samples" if stream else "corrupt_samples", f"{evidence}.", advice)
+    if isinstance(verdict, Failure):
+        yield Finding(
+            "repeated_samples" if stream else "corrupt_samples", f"{verdict.cause}.", verdict.remedy
+        )
 
 
 def idle_workers(reports: Sequence[WorkerReport], batches: int | None) -> Iterator[Finding]:
@@ -62,7 +64,7 @@ def memory_growth(reports: Sequence[WorkerReport]) -> Iterator[Finding]:
     report = max(reports, key=lambda each: sum(each.growth))
     grown = sum(report.growth)
     epoch_share = (report.length or 0) / len(reports) / max(1, report.reads)
-    steadily = min(report.growth) >= max(SPELL_BYTES, grown / 4) and grown * epoch_share >= GROWTH_BYTES
+    steadily = min(report.growth) >= max(PERIOD_BYTES, grown / 4) and grown * epoch_share >= GROWTH_BYTES
     if steadily or grown >= GROWTH_BYTES / 2:  # a fast reader soon has no page left to copy
         evidence = f"A worker's own memory grew by {size(grown)} over {plural(report.reads, 'sample')}."
         yield Finding("memory_growth", evidence, advice)
@@ -99,9 +101,9 @@ def spare_cores(setting: Setting, cores: int) -> int:
     return max(1, cores - setting.num_workers)
 
 
-def slow_samples(scan: Stragglers) -> Iterator[Finding]:
+def slow_samples(scan: SlowSamples) -> Iterator[Finding]:
     share = sum(scan.seconds.values()) / scan.total_s
-    if share >= STRAGGLER_SHARE:
+    if share >= SLOW_SHARE:
         named = ", ".join(list(scan.seconds)[:NAMED_INDICES]) + (
             " and more" * (len(scan.seconds) > NAMED_INDICES)
         )

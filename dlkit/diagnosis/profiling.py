@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
+from dlkit.checks.readings import fetch
+from dlkit.common.failures import source_name
 from dlkit.common.setting import Setting
-from dlkit.diagnosis.stages import for_a_while, loader_alone, staged_batches
-from dlkit.process.faults import is_library, source_name
-from dlkit.process.job import TrialContext
+from dlkit.diagnosis.stages import loader_without_workers, staged_batches, time_limited
+from dlkit.process.faults import is_library
 from dlkit.process.objects import walk
-from dlkit.study.probes import fetch
+from dlkit.study.context import TrialContext
 
 PROFILE_S = 0.8
 SCAN_S = 2.0
@@ -42,7 +43,7 @@ class Hotspot:
 
 
 @dataclass(frozen=True)
-class Stragglers:
+class SlowSamples:
     """The samples that are far slower than the rest every time, slowest first."""
 
     seconds: dict[str, float]  # by index
@@ -53,7 +54,7 @@ class Stragglers:
 
 def profile(setting: Setting, context: TrialContext) -> list[Hotspot]:
     """Profile a few batches with cProfile."""
-    loader = loader_alone(setting, context)
+    loader = loader_without_workers(setting, context)
     profilers: dict[str, cProfile.Profile] = {}
 
     def run(stage: str, function: Callable[[], Any]) -> Any:
@@ -63,7 +64,7 @@ def profile(setting: Setting, context: TrialContext) -> list[Hotspot]:
         batches = staged_batches(loader, run)
         next(batches)
         profilers.update({stage: cProfile.Profile(builtins=False) for stage in ("fetch", "collate")})
-        count = sum(1 for _ in for_a_while(batches, PROFILE_S, context))
+        count = sum(1 for _ in time_limited(batches, PROFILE_S, context))
     found = []
     for stage, profiler in profilers.items():
         for entry in profiler.getstats():
@@ -90,9 +91,9 @@ def profile(setting: Setting, context: TrialContext) -> list[Hotspot]:
     return found
 
 
-def scan_samples(setting: Setting, context: TrialContext) -> Stragglers:
+def scan_samples(setting: Setting, context: TrialContext) -> SlowSamples:
     """Time samples one by one, in the sampler's order, and time the slow ones again to be sure."""
-    loader = loader_alone(setting, context)
+    loader = loader_without_workers(setting, context)
     dataset, batches = loader.dataset, loader.batch_sampler
 
     def timed(key: Any) -> float:
@@ -114,7 +115,7 @@ def scan_samples(setting: Setting, context: TrialContext) -> Stragglers:
             break
         if (again := timed(key)) >= limit:
             slow[str(key)] = min(seconds, again)
-    return Stragglers(slow, typical, len(times), sum(seconds for seconds, _ in times))
+    return SlowSamples(slow, typical, len(times), sum(seconds for seconds, _ in times))
 
 
 def _in_libraries(entry: Any) -> float:

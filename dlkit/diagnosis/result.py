@@ -1,19 +1,21 @@
 """What `diagnose` returns, and how it reads in a cell and in a terminal."""
 
-import html
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from html import escape
 
 import pandas as pd
 
+from dlkit.common import cards
+from dlkit.common.cards import TEXT_WIDTH
+from dlkit.common.caveats import Caveat
 from dlkit.common.setting import Setting
 from dlkit.common.words import duration, number, plural
 from dlkit.diagnosis.findings import Finding
 from dlkit.diagnosis.profiling import Hotspot
 from dlkit.diagnosis.stages import Work
-from dlkit.timing.window import Metrics
-from dlkit.tuning.advice import TEXT_WIDTH, card
+from dlkit.timing.metrics import Metrics
 
 STAGES = {
     "sampler": "choosing indices",
@@ -63,7 +65,7 @@ class Diagnosis:
         findings: Sequence[Finding],
         setting: Setting,
         metrics: Metrics,
-        caveats: Sequence[str],
+        caveats: Sequence[Caveat],
     ) -> None:
         self.stages = stages
         slowest = stages[stages["lane"] == stages.groupby("lane")["effective_s"].sum().idxmax()]
@@ -71,7 +73,7 @@ class Diagnosis:
         ranked = sorted(hotspots, key=lambda hotspot: -hotspot.own_s)[:KEPT_HOTSPOTS]
         self.hotspots = pd.DataFrame(ranked, columns=[each.name for each in fields(Hotspot)])
         self.findings = pd.DataFrame(findings, columns=list(Finding._fields))
-        self._setting, self._metrics, self._caveats = setting, metrics, list(caveats)
+        self._setting, self._metrics, self._caveats = setting, metrics, list(map(str, caveats))
         self._hotspots, self._findings = ranked, list(findings)
 
     def __repr__(self) -> str:
@@ -92,24 +94,23 @@ class Diagnosis:
         return "\n\n".join(blocks if self._findings else [*blocks, "No findings."])
 
     def _repr_html_(self) -> str:
-        text = html.escape
-        heading = '<div style="opacity:.65;font-size:.85em;margin-top:12px">{}</div>'.format
         hotspots = "".join(
-            f'<div style="text-align:right">{seconds}</div><div>{text(function)} '
-            f'<span style="opacity:.65">{text(where)}</span></div>'
+            f'<div>{seconds}</div><div>{escape(function)} <span class="quiet">{escape(where)}</span></div>'
             for seconds, function, where in self._top()
         )
         found = "".join(
-            f'<div style="margin-bottom:6px"><b>{check.replace("_", " ").capitalize()}.</b> {text(seen)} '
-            f"<i>{text(advice)}</i></div>"
+            f"<p><b>{check.replace('_', ' ').capitalize()}.</b> {escape(seen)} <i>{escape(advice)}</i></p>"
             for check, seen, advice in self._findings
         )
-        return card(
-            self._headline(),
-            f"<div>{text(' '.join(self._summary()))}</div>{heading('Costliest functions, for one batch')}"
-            f'<div style="display:grid;grid-template-columns:max-content auto;gap:0 14px">{hotspots}</div>'
-            f"{heading('Findings')}{found or 'None.'}",
-        )
+        parts = [
+            cards.headline(self._headline()),
+            cards.paragraph(" ".join(self._summary())),
+            cards.heading("Costliest functions, for one batch"),
+            f'<div class="pairs">{hotspots}</div>',
+            cards.heading("Findings"),
+            found or "None.",
+        ]
+        return cards.block(cards.cards("".join(parts)))
 
     def _ipython_display_(self) -> None:
         from IPython.core.getipython import get_ipython

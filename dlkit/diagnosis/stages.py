@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data._utils import worker
-from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.dlpack import from_dlpack
 
+from dlkit.checks.readings import fetch
+from dlkit.common import internals
 from dlkit.common.setting import Setting
-from dlkit.process.job import TrialContext
-from dlkit.study.probes import fetch
+from dlkit.study.context import TrialContext
 from dlkit.study.trial import run_trial
 from dlkit.study.workload import Workload, map_tensors
 from dlkit.timing.counting import length_of
+from dlkit.timing.metrics import metrics
 from dlkit.timing.window import WindowLimits
 
 T = TypeVar("T")
@@ -45,9 +45,8 @@ def staged_batches(loader: DataLoader[Any], run: Runs) -> Iterator[Any]:
     dataset, batched = loader.dataset, loader.batch_sampler is not None
     while True:
         stream = isinstance(dataset, IterableDataset)
-        source = run(
-            "fetch" if stream else "sampler", partial(iter, dataset if stream else loader._index_sampler)
-        )
+        indices = loader.batch_sampler if batched else loader.sampler
+        source = run("fetch" if stream else "sampler", partial(iter, dataset if stream else indices))
         for delivered in count():
             try:
                 if not stream:
@@ -67,7 +66,7 @@ def staged_batches(loader: DataLoader[Any], run: Runs) -> Iterator[Any]:
             yield run("collate", partial(loader.collate_fn, samples))
 
 
-def loader_alone(setting: Setting, context: TrialContext) -> DataLoader[Any]:
+def loader_without_workers(setting: Setting, context: TrialContext) -> DataLoader[Any]:
     """Build the loader without workers, with the one thread that a worker would have."""
     threads = 1 if setting.num_workers else setting.torch_threads
     return context.loader(setting.replace(num_workers=0, torch_threads=threads))
@@ -75,17 +74,13 @@ def loader_alone(setting: Setting, context: TrialContext) -> DataLoader[Any]:
 
 def as_a_worker(job: Callable[[TrialContext], T], context: TrialContext) -> T:
     """Run a job as if in a loader's only worker, for a dataset that works nowhere else."""
-    before = worker._worker_info
-    worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=context.workload.dataset)
-    try:
+    with internals.as_only_worker(context.workload.dataset):
         if init := context.workload.options.get("worker_init_fn"):
             init(0)
         return job(context)
-    finally:
-        worker._worker_info = before
 
 
-def for_a_while(batches: Iterator[Any], seconds: float, context: TrialContext) -> Iterator[Any]:
+def time_limited(batches: Iterator[Any], seconds: float, context: TrialContext) -> Iterator[Any]:
     """Yield at least two batches if there are two, and then more until the time is up."""
     deadline = time.perf_counter() + seconds
     for number, batch in enumerate(islice(batches, MOST_BATCHES)):
@@ -107,12 +102,12 @@ def time_loading(setting: Setting, context: TrialContext) -> dict[str, Work]:
             totals[stage].seconds += time.perf_counter() - started
             totals[stage].cpu_s += time.process_time() - cpu_s
 
-    loader = loader_alone(setting, context)
+    loader = loader_without_workers(setting, context)
     batches = staged_batches(loader, run)
     next(batches)
     first, shuffling = copy.deepcopy(totals), totals["sampler"]
     totals.update({stage: Work() for stage in totals})
-    if not (timed := sum(1 for _ in for_a_while(batches, LOAD_S, context))):
+    if not (timed := sum(1 for _ in time_limited(batches, LOAD_S, context))):
         return first
     found = {stage: Work(work.seconds / timed, work.cpu_s / timed) for stage, work in totals.items()}
     if (length := length_of(loader)) and timed < length:  # what a sampler does at an epoch's start
@@ -125,15 +120,14 @@ def time_replay(setting: Setting, context: TrialContext) -> dict[str, Work]:
     workload, cached = context.workload, _cached(setting, context)
     torch.set_num_threads(setting.torch_threads)
     if setting.pin_memory:
-        cached = list(map(pin_memory, cached))
+        cached = [map_tensors(batch, _pinned) for batch in cached]
     totals = {"transfer": Work(), "step": Work()}
     context.stepping = True
     for batch in cached[:2]:
         workload.train(workload.transfer(copy.copy(batch), pinned=setting.pin_memory))
     replayed = 0
-    for batch in for_a_while(
-        map(copy.copy, cycle(cached)), REPLAY_S, context
-    ):  # a step may take a batch apart
+    copies = map(copy.copy, cycle(cached))  # a step may remove parts of its batch
+    for batch in time_limited(copies, REPLAY_S, context):
         workload.synchronize()
         started = time.perf_counter()
         moved = workload.transfer(batch, pinned=setting.pin_memory)
@@ -151,17 +145,17 @@ def time_handover(setting: Setting, context: TrialContext) -> dict[str, Work]:
     """Time a loader whose workers have nothing to do but send a ready batch."""
     ready = _Ready(_cached(setting, context)[0])
     context.workload = Workload(ready, {"collate_fn": _unchanged})
-    found = run_trial(
+    trace = run_trial(
         setting.replace(batch_size=None, shuffle=False, drop_last=False),
         WindowLimits(max_s=REPLAY_S),
         context,
     )
-    return {"handover": Work(found.batch_s)}
+    return {"handover": Work(metrics(trace).batch_s)}
 
 
 def _cached(setting: Setting, context: TrialContext) -> list[Any]:
-    batches = staged_batches(loader_alone(setting, context), lambda _stage, function: function())
-    return list(islice(for_a_while(batches, REPLAY_S / 2, context), CACHED))
+    batches = staged_batches(loader_without_workers(setting, context), lambda _stage, function: function())
+    return list(islice(time_limited(batches, REPLAY_S / 2, context), CACHED))
 
 
 class _Ready(IterableDataset[Any]):
@@ -177,6 +171,10 @@ def _alias(item: Any) -> Any:
     """Give a tensor's memory a new storage, so that it must be copied to shared memory like a new batch."""
     plain = type(item) is torch.Tensor and item.layout == torch.strided
     return from_dlpack(item.detach()) if plain else copy.deepcopy(item)
+
+
+def _pinned(item: Any) -> Any:
+    return item.pin_memory() if hasattr(item, "pin_memory") else item
 
 
 def _unchanged(batch: Any) -> Any:

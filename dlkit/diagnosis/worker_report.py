@@ -17,26 +17,26 @@ import torch
 from torch.utils.data import IterableDataset
 
 from dlkit.checks.fingerprints import fingerprint
+from dlkit.checks.readings import fetch
 from dlkit.process import workers
 from dlkit.process.objects import walk
-from dlkit.study.probes import fetch
 
 DRAWS = 8  # samples over which the generators are watched
-GROW_S = 0.25  # for each of two spells of reading
+GROW_S = 0.25  # for each of two periods of reading
 WARM_S = 0.15
 BUSY_SHARE = 0.15  # of the busiest thread's CPU time
 
 
 @dataclass(frozen=True)
 class WorkerReport:
-    """One worker's account of itself."""
+    """What one worker observed while it read samples."""
 
     delivered: bool
     generators: dict[str, bytes]  # the first state of each generator that samples draw from
-    growth: tuple[int, int]  # bytes of private memory gained in each of two spells
-    reads: int  # in those spells
+    growth: tuple[int, int]  # bytes of private memory gained in each of two periods
+    reads: int  # in those periods
     length: int | None
-    copied: int  # bytes of pickled dataset that a worker that is no fork was sent
+    copied: int  # bytes of pickled dataset that the worker was sent; 0 for a fork
     busy_threads: int
 
 
@@ -54,7 +54,7 @@ def report_on_worker(keys: list[Any], batched: bool, dataset: Any) -> WorkerRepo
         before, read = now, read + 1
         if read > 2 and time.perf_counter() > deadline:
             break
-    # A stream may shuffle its shards alike in every worker on purpose, but not with a draw a sample.
+    # Only generators used for most samples count: a stream may rightly shuffle shards alike in every worker.
     drawn = {name: first[name] for name in states if changes[name] > max(1, read / 2)}
 
     gc.freeze()  # one full collection copies pages too, but only once

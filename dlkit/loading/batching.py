@@ -26,7 +26,7 @@ class Shuffler:
     """A reproducible run of permutations. Without a seed they come from torch's global generator."""
 
     def __init__(self, seed: Seed, device: torch.device) -> None:
-        # Only CUDA shuffles faster than the CPU can, and not every other device has a generator.
+        # Shuffle on CUDA, which is faster. Other devices are not, and some have no generator.
         self._device = device if device.type == "cuda" else torch.device("cpu")
         if isinstance(seed, Integral):
             seed = torch.Generator(self._device).manual_seed(int(seed))
@@ -42,9 +42,8 @@ class Shuffler:
     def permutation(self, length: int) -> torch.Tensor:
         if isinstance(self.generator, np.random.Generator):
             return torch.from_numpy(self.generator.permutation(length))
-        dtype = (
-            torch.int32 if length < 2**31 else torch.int64
-        )  # the same order, sooner and in half the memory
+        # int32 gives the same order as int64, faster and in half the memory.
+        dtype = torch.int32 if length < 2**31 else torch.int64
         return torch.randperm(length, generator=self.generator, dtype=dtype, device=self._device)
 
     def reset(self) -> None:

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 
 def collate(samples: Sequence[Any]) -> Any:
-    """Return what `default_collate` does. Whatever is rare or irregular goes to it, for its errors too."""
+    """Return what `default_collate` does, faster for common types. Other samples are passed on to it."""
     first = samples[0]
     kind = type(first)
     try:
@@ -38,5 +38,5 @@ def collate(samples: Sequence[Any]) -> Any:
 
 
 def _one_dtype(arrays: Sequence[Any]) -> bool:
-    """NumPy and torch promote a mix of dtypes differently."""
+    """Say whether all have one dtype. NumPy and torch promote a mix of dtypes differently."""
     return len({item.dtype for item in arrays}) == 1

@@ -86,7 +86,7 @@ class CriteoBinDataset(Dataset[Batch]):
         return self._file.read(slice(start, start + self.batch_size), self.dense)
 
     def __iter__(self) -> Iterator[Batch]:
-        """The same batches as indexing gives, sooner: small ones are copied many at a time."""
+        """Yield the batches that indexing gives. Small ones are copied many at a time, which is faster."""
         size = self.batch_size
         rows, step = self._length * size, size * max(1, min(BLOCK_BATCHES, BLOCK_ROWS // size))
         for start in range(0, rows, step):

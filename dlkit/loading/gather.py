@@ -46,7 +46,7 @@ class BlockPool:
         return torch.frombuffer(lease, dtype=dtype).view(shape)
 
     def _take(self, size: int) -> npt.NDArray[np.uint8]:
-        with suppress(IndexError):  # not a test for emptiness, which another thread could overtake
+        with suppress(IndexError):  # another thread could empty the list between a test and the pop
             while True:
                 if len(buffer := self._free.pop()) >= size:
                     return buffer

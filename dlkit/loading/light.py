@@ -93,8 +93,7 @@ class LightDataLoader(Generic[Sample_co]):
         else:
             for indices in index_lists:
                 samples = []
-                for (
-                    index
-                ) in indices:  # before Python 3.12 a comprehension is a call, which small batches feel
+                # A loop, as before Python 3.12 a comprehension costs a call, which slows small batches.
+                for index in indices:
                     samples.append(data[index])  # noqa: PERF401
                 yield join(samples)

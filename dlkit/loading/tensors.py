@@ -81,7 +81,7 @@ class TensorDataLoader(Generic[Data]):
             blocks = gather(columns, order[:rows] if rows < length else order, size)
         else:
             blocks = _source_blocks([column[:rows] for column in columns] if rows < length else columns, size)
-        # Everything done once per batch is a built-in iterator: at small sizes Python would be the cost.
+        # Only built-in iterators run for each batch, as Python code would dominate at small batch sizes.
         if isinstance(self.data, torch.Tensor):
             return chain.from_iterable(map(itemgetter(0), blocks))
         batches = chain.from_iterable(starmap(zip, blocks))
@@ -125,7 +125,7 @@ def _single_batches(columns: Sequence[torch.Tensor], order: torch.Tensor, size: 
 
 
 def _on_each_device(order: torch.Tensor, columns: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The order beside each column. Moving it once an epoch keeps transfers out of the loop."""
+    """Return the order on each column's device. Moving it once an epoch keeps transfers out of the loop."""
     copies = {device: order.to(device) for device in {column.device for column in columns}}
     return [copies[column.device] for column in columns]
 

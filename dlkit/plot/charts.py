@@ -113,7 +113,7 @@ def _side_by_side(groups: Sequence[Group], rows: Sequence[Sequence[Panel]]) -> l
 
 def _one_row(group: Group, views: Sequence[Sequence[Panel]]) -> list[Cell]:
     dataset = group.records[0]["dataset"]
-    # A third panel is pinning's, which is narrow and has the colours of the first.
+    # The third panel shows pinning. It needs no legend, as it uses the colours of the first.
     return [
         Cell(panel, dataset, *edges, labelled=place == 0, keyed=place < 2)
         for place, ((panel,), edges) in enumerate(zip(views, _SHARING[len(views)], strict=True))

@@ -13,12 +13,11 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.colors import sample_colorscale
 
+from dlkit.common import cards
+
 INK = "#78808c"
-GRID = "rgba(128, 136, 148, 0.2)"
-ACCENT = "#3580dd"
+GRID, ACCENT, BEST, FAILED = cards.GRID, cards.ACCENT, cards.BEST, cards.FAILED
 GOOD = "#1fa971"
-BEST = "#f59e0b"
-FAILED = "#e5484d"
 MUTED = "#98a0ab"
 SCALE = ("#7451d1", ACCENT, "#14a3ad", "#4cb861", "#bdbb24")
 # The same hues for areas that carry dark text.
@@ -38,7 +37,7 @@ _AXIS = {
     "automargin": True,
     "title": {"standoff": 8, "font": {"size": 12}},
     "tickfont": {"size": 11},
-    # Unseen ticks keep the labels clear of marks that sit on the axis.
+    # Transparent ticks keep the labels clear of marks that sit on the axis.
     "ticks": "outside",
     "tickcolor": "rgba(0, 0, 0, 0)",
 }

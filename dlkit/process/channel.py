@@ -14,7 +14,7 @@ _HEADER = 8
 
 
 class Channel:
-    """Owns two descriptors. It has no buffers, whose locks and contents a forked worker would inherit."""
+    """Owns two descriptors. It is unbuffered, so a forked worker inherits no lock and no unsent data."""
 
     def __init__(self, read: int, write: int) -> None:
         self._read, self._write = read, write
@@ -24,7 +24,7 @@ class Channel:
         self._reader.start()
 
     def send(self, message: Any) -> None:
-        """Send a message. If the other side has gone, that is found out by other means."""
+        """Send a message. A closed pipe is ignored, since the supervisor notices the process's exit."""
         body = cloudpickle.dumps(message)
         data = memoryview(len(body).to_bytes(_HEADER) + body)
         with self._sending, suppress(OSError):
@@ -50,9 +50,9 @@ class Channel:
         self._inbox.put(b"")
 
     def _take(self, count: int) -> bytes:
-        data = b""
+        data = bytearray()
         while len(data) < count:
             if not (more := os.read(self._read, count - len(data))):
                 return b""
             data += more
-        return data
+        return bytes(data)

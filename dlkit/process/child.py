@@ -1,4 +1,4 @@
-"""The trial's process, from the inside: it runs the jobs that the kernel sends, and dies with it."""
+"""The child process: it runs the jobs that the kernel sends, and exits when the kernel does."""
 
 import faulthandler
 import gc
@@ -17,15 +17,18 @@ from typing import Any, NoReturn
 
 import torch
 
+from dlkit.common import internals
+from dlkit.common.failures import Failed
 from dlkit.common.setting import default_start_method
 from dlkit.process import faults
 from dlkit.process.channel import CLOSED, Channel
-from dlkit.process.job import Heartbeat, TrialContext
+from dlkit.process.job import Heartbeat, JobContext
 from dlkit.process.tree import ProcessTree
-from dlkit.study.workload import Workload
 
 HEARTBEAT_S = 0.05
-WORKLOAD_FILE = "workload"
+CONTEXT_FILE = "context"
+
+MakeContext = Callable[..., JobContext]  # takes JobContext's keywords
 
 
 def _main_is_importable() -> bool:
@@ -66,40 +69,39 @@ def main(scratch: str) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
-    def load(defaults: ProcessDefaults) -> Workload:
+    def load(defaults: ProcessDefaults) -> MakeContext:
         defaults.apply()
-        with (Path(scratch) / WORKLOAD_FILE).open("rb") as file:
-            workload: Workload = pickle.load(file)["workload"]
-        return workload
+        with (Path(scratch) / CONTEXT_FILE).open("rb") as file:
+            make_context: MakeContext = pickle.load(file)["context"]
+        return make_context
 
     serve(channel, Path(scratch), load)
 
 
-def serve(channel: Channel, scratch: Path, load: Callable[[ProcessDefaults], Workload]) -> NoReturn:
-    """Run jobs until the kernel goes. Each is answered with its result, and then with "idle"."""
+def serve(channel: Channel, scratch: Path, load: Callable[[ProcessDefaults], MakeContext]) -> NoReturn:
+    """Run jobs until the kernel exits. Each is answered with its result, and then with "idle"."""
     faulthandler.enable(2, all_threads=False)
-    # Killed workers leave their sockets' folders behind, so those go where the kernel sweeps up.
-    multiprocessing.current_process()._config.update(tempdir=str(scratch), daemon=False)  # type: ignore[attr-defined]
+    internals.set_socket_folder(
+        str(scratch)
+    )  # killed workers leave theirs behind, and the kernel removes this
+    multiprocessing.current_process().daemon = False  # a daemon may not start workers
     if sys.platform == "linux":
         with suppress(OSError):  # if memory runs out, let the system take this process and not the kernel
             Path("/proc/self/oom_score_adj").write_text("1000")
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    running: list[TrialContext] = []
+    running: list[JobContext] = []
     threading.Thread(
         target=_listen_and_report, args=(channel, requests, running, scratch), daemon=True
     ).start()
     while True:
         defaults, job = requests.get()
         try:
-            running.append(TrialContext(load(defaults), main_is_importable=defaults.main_is_importable))
+            running.append(load(defaults)(main_is_importable=defaults.main_is_importable))
         except Exception as error:  # noqa: BLE001
-            cause = f"The data could not be rebuilt in a new process ({faults.explain(error).cause})"
-            channel.send(
-                ("result", faults.Failure("error", cause, "Mend its pickling, or pass isolation='none'."))
-            )
+            channel.send(("result", (Failed.NOT_REBUILT(why=faults.explain(error)), ())))
             continue
-        channel.send(("result", running[0].attempt(job)))
-        requests.get()  # the kernel has measured the workers
+        channel.send(("result", (running[0].attempt(job), running[0].caveats)))
+        requests.get()  # wait until the kernel has measured the workers
         running.pop().close()
         channel.send(("idle", None))
         del job
@@ -107,16 +109,14 @@ def serve(channel: Channel, scratch: Path, load: Callable[[ProcessDefaults], Wor
 
 
 def _listen_and_report(
-    channel: Channel, requests: "queue.SimpleQueue[Any]", running: list[TrialContext], scratch: Path
+    channel: Channel, requests: "queue.SimpleQueue[Any]", running: list[JobContext], scratch: Path
 ) -> None:
     sent = None
     while (message := channel.receive(HEARTBEAT_S)) is not CLOSED:
         if message is not None:
             requests.put(message)
             sent = None
-        heartbeat = next(
-            (context.heartbeat() for context in running[:]), Heartbeat(0, stepping=False, booting=True)
-        )
+        heartbeat = next((context.heartbeat() for context in running[:]), Heartbeat())
         if heartbeat != sent:
             channel.send(("heartbeat", sent := heartbeat))
     try:

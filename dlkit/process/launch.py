@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import multiprocessing.process
 import os
 import re
 import signal
@@ -13,19 +12,17 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import resource_tracker
 from pathlib import Path
 
 import psutil
-from torch.utils.data._utils import signal_handling
 
+from dlkit.common import internals
 from dlkit.process import child
 from dlkit.process.channel import Channel
 from dlkit.process.tree import ProcessTree
-from dlkit.study.workload import Workload
 
 LOG_FILE = "log"
-# Collections would slow the import of torch, and then scan its objects after every job.
+# Garbage collection is off while torch is imported, and later skips torch's objects.
 _BOOT = """
 import gc, sys
 sys.path[:] = sys.argv[2:]
@@ -54,7 +51,7 @@ class Child:
 
 
 def spawn(scratch: Path) -> Child:
-    """Start a clean child. multiprocessing would fix the kernel's start method, and the child's."""
+    """Start a new interpreter. Doing so through multiprocessing would fix both processes' start method."""
     (down_read, down_write), (up_read, up_write) = os.pipe(), os.pipe()
     paths = [*map(str, sys.path), str(Path(__file__).parents[2])]
     flags = 0
@@ -76,7 +73,7 @@ def spawn(scratch: Path) -> Child:
     return Child(ProcessTree(process.pid), Channel(up_read, down_write), process.poll, process.wait)
 
 
-def fork(scratch: Path, workload: Workload) -> Child:
+def fork(scratch: Path, make_context: child.MakeContext) -> Child:
     """Fork the kernel, which costs no copy of the data."""
     if sys.platform == "win32":
         raise ValueError("Windows cannot fork; pass isolation='spawn'.")
@@ -94,7 +91,7 @@ def fork(scratch: Path, workload: Workload) -> Child:
             os.close(down_write)
             os.close(up_read)
             _detach_from_kernel(scratch)
-            child.serve(Channel(down_read, up_write), scratch, lambda _defaults: workload)
+            child.serve(Channel(down_read, up_write), scratch, lambda _defaults: make_context)
         except BaseException:  # noqa: BLE001
             traceback.print_exc()
         finally:
@@ -136,29 +133,21 @@ def _pause_openmp() -> None:
 
 
 def _detach_from_kernel(scratch: Path) -> None:
-    """Cut a fork's ties to the kernel's signals, output, helper processes and file positions."""
+    """Give a fork its own signal handlers, output, helper processes and file positions."""
     if sys.platform == "win32":
         return
-    from multiprocessing import forkserver
-
-    gc.freeze()  # the kernel's garbage has finalisers, and scanning its objects would copy their pages
+    gc.freeze()  # or a collection would run the kernel's finalisers, and copy the pages that it scans
     os.setsid()
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
-    signal_handling._SIGCHLD_handler_set = False  # so that torch sets its handler again
     log = os.open(scratch / LOG_FILE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)
     sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1, errors="replace")
 
-    vars(multiprocessing.process)["_children"] = set()
-    vars(multiprocessing.process.BaseProcess)["_after_fork"]()  # so that a Manager's proxies reconnect
-    preload = vars(forkserver._forkserver)["_preload_modules"]
-    for helper in (resource_tracker._resource_tracker, forkserver._forkserver):
-        type(helper).__init__(helper)
-    forkserver.set_forkserver_preload(preload)
+    internals.reset_after_fork()
     for descriptor, (path, position) in shared_offsets().items():
         with suppress(OSError):
             own = os.open(path, os.O_RDONLY)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import psutil
 
-from dlkit.process import faults, machine
-from dlkit.process.faults import Failure
+from dlkit.common.failures import Failed, Failure
+from dlkit.process import machine
 from dlkit.process.tree import ProcessTree
 
 RESERVE_BYTES = 2**30  # of RAM kept free for the kernel, at most
 RESERVE_SHARE = 0.15
 SHARED_RESERVE_SHARE = 0.02
-JUDGE_S = 0.25  # CPU time is counted in ticks too coarse for a shorter span
+SHORTEST_SPAN_S = 0.25  # CPU time is counted in ticks too coarse for a shorter span
 
 
 @dataclass(frozen=True)
@@ -38,25 +38,25 @@ class Meter:
         """Leave the CPU time so far out of the figure."""
         self._start = self._steady = self._reading()
 
-    def mark_steady(self, *, weigh: bool) -> None:
-        """Leave start-up out of the CPU figure. `weigh` is for workers that may be gone by the end."""
-        self._memory = self._tree.memory() if weigh else 0  # reading it holds the workers up a little
+    def mark_steady(self, *, read_memory: bool) -> None:
+        """Leave start-up out of the CPU figure. `read_memory` is for workers that may exit early."""
+        self._memory = self._tree.memory() if read_memory else 0  # reading it pauses the workers briefly
         self._steady = self._reading()
 
-    def danger(self) -> Failure | None:
+    def exhaustion(self) -> Failure | None:
         """Say why the job must end now, if it must."""
         ram, shared = machine.free_memory(), machine.free_shared_memory()
         if ram < min(RESERVE_BYTES, RESERVE_SHARE * self._ram):
-            return faults.out_of_memory(self._ram - ram, ram)
+            return Failed.MEMORY_RAN_AWAY(taken=self._ram - ram, left=ram)
         if self._shared and shared is not None and shared < SHARED_RESERVE_SHARE * self._shared:
-            return faults.out_of_shared_memory()
+            return Failed.SHARED_MEMORY_FULL(free=shared)
         return None
 
     def cost(self) -> Cost:
         end = self._reading()
-        begin = self._steady if end[0] - self._steady[0] >= JUDGE_S else self._start
+        begin = self._steady if end[0] - self._steady[0] >= SHORTEST_SPAN_S else self._start
         wall, own, everyone, kernel = (after - before for after, before in zip(end, begin, strict=True))
-        foreign = max(0.0, everyone - own - kernel) / wall if wall >= JUDGE_S else 0.0
+        foreign = max(0.0, everyone - own - kernel) / wall if wall >= SHORTEST_SPAN_S else 0.0
         memory = max(self._memory, self._tree.memory())
         return Cost(max(0.0, own) / wall, memory / 2**20, foreign)
 
@@ -66,6 +66,6 @@ class Meter:
         return time.perf_counter(), own, everyone, time.process_time()
 
 
-def crowded(cost: Cost) -> bool:
+def machine_was_busy(cost: Cost) -> bool:
     """Say whether other programs left the job less than three quarters of its cores."""
     return (os.cpu_count() or 1) - cost.foreign_cores < 0.75 * machine.usable_cores()

@@ -8,38 +8,37 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, Self, TypeVar
 
 import numpy as np
 import torch
 
+from dlkit.common import internals
+from dlkit.common.caveats import Caveat
+from dlkit.common.failures import Failed, Failure, JobError
 from dlkit.common.setting import default_start_method
-from dlkit.common.words import duration, plural, size
+from dlkit.common.words import size
 from dlkit.process import faults, launch, machine, transport
 from dlkit.process.channel import CLOSED
-from dlkit.process.child import WORKLOAD_FILE, ProcessDefaults
-from dlkit.process.faults import Failure, JobError
-from dlkit.process.job import Heartbeat, TrialContext
+from dlkit.process.child import CONTEXT_FILE, ProcessDefaults
+from dlkit.process.job import Heartbeat, JobContext
 from dlkit.process.meter import Cost, Meter
 from dlkit.process.tree import ProcessTree
-from dlkit.study.workload import Workload
 
 T = TypeVar("T")
+C = TypeVar("C", bound=JobContext)
 
 ISOLATIONS = ("auto", "fork", "spawn", "none")
 TICK_S = 0.05
-CENSUS_S = 0.25  # between looks for new workers
+SCAN_S = 0.25  # between looks for new workers
 BOOT_S = 90  # allowed on top of stall_s for starting Python and unpickling
 TEARDOWN_S = 0.7
 LOG_BYTES = 20_000
 COPY_SHARE = 0.8  # of the free RAM that the spawned child's copy of the data may take
-
-STOPPED = Failure("skipped", "Stopped", "")
-OUT_OF_TIME = Failure("skipped", "Not reached within budget_s", "Raise budget_s or narrow the grid.")
 
 
 @dataclass(frozen=True)
@@ -48,16 +47,32 @@ class Outcome(Generic[T]):
 
     result: T | Failure
     cost: Cost = field(default_factory=Cost)
-    heartbeat: Heartbeat = Heartbeat(0, stepping=False, booting=True)  # noqa: RUF009
+    caveats: tuple[Caveat, ...] = ()
 
 
-class Runner:
-    """Runs one job at a time on a route. Leaving the `with` block leaves no process or file behind."""
+class Runner(Generic[C]):
+    """Runs one job at a time on a route. Leaving the `with` block leaves no process or file behind.
+
+    Args:
+        make_context: Builds each job's context, in the job's process.
+        parts: The user's objects inside `make_context` by name, for saying which one cannot be pickled.
+        accelerated: The jobs use an accelerator, which a fork cannot.
+        workers_exit_early: Workers may run out of data and exit before a job ends, as a stream's do.
+    """
 
     def __init__(
-        self, workload: Workload, isolation: str, *, accelerated: bool, stop: threading.Event
+        self,
+        make_context: Callable[..., C],
+        parts: Mapping[str, Any],
+        isolation: str,
+        *,
+        accelerated: bool,
+        workers_exit_early: bool,
+        stop: threading.Event,
     ) -> None:
-        self._workload, self._stop = workload, stop
+        internals.require()
+        self._make_context, self._parts, self._stop = make_context, parts, stop
+        self._workers_exit_early = workers_exit_early
         self._defaults = ProcessDefaults()
         self._child: launch.Child | None = None
         self._may_fork = isolation == "auto" and not accelerated and sys.platform == "linux"
@@ -65,12 +80,12 @@ class Runner:
             isolation = "fork" if not accelerated and default_start_method() == "fork" else "spawn"
         self.isolation = isolation
 
-    def __enter__(self) -> "Runner":
+    def __enter__(self) -> Self:
         self._scratch = Path(tempfile.mkdtemp(prefix="dlkit-"))
         try:
             if self.isolation == "spawn":
                 self._child = launch.spawn(self._scratch)  # it imports torch while the data is written
-                self._send_workload()
+                self._write_context()
         except BaseException:
             self.__exit__()
             raise
@@ -80,9 +95,7 @@ class Runner:
         self._end_child()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def run(
-        self, job: Callable[[TrialContext], T], *, stall_s: float, deadline: float = math.inf
-    ) -> Outcome[T]:
+    def run(self, job: Callable[[C], T], *, stall_s: float, deadline: float = math.inf) -> Outcome[T]:
         """Run a job until it ends, stalls, is stopped or passes `deadline` on the monotonic clock."""
         if reason := self.cut_short(deadline):
             return Outcome(reason)
@@ -90,11 +103,10 @@ class Runner:
             return self._run_here(job, stall_s, deadline)
         try:
             if self.isolation == "fork":
-                self._child = launch.fork(self._scratch, self._workload)
+                self._child = launch.fork(self._scratch, self._make_context)
             child = self._child = self._child or launch.spawn(self._scratch)
         except OSError as error:
-            cause = f"The trial's process could not start ({error})"
-            return Outcome(Failure("crashed", cause, "Free some memory or processes, and run again."))
+            return Outcome(Failed.NOT_STARTED(error=str(error)))
         child.channel.send((self._defaults, job))
         outcome: Outcome[T] = self._watch(child, stall_s, deadline)
         failed = isinstance(outcome.result, Failure)
@@ -102,19 +114,10 @@ class Runner:
             self._end_child()
         return outcome
 
-    def _send_workload(self) -> None:
-        workload = self._workload
-        parts = {
-            "dataset": workload.dataset,
-            **workload.options,
-            "step": workload.step,
-            "count": workload.count,
-        }
+    def _write_context(self) -> None:
         try:
-            with (self._scratch / WORKLOAD_FILE).open("wb") as file:
-                transport.dump(
-                    parts | {"loader": workload.template, "workload": workload}, _Capped(file, self._stop)
-                )
+            with (self._scratch / CONTEXT_FILE).open("wb") as file:
+                transport.dump({**self._parts, "context": self._make_context}, _LimitedFile(file, self._stop))
         except InterruptedError:
             return
         except (TypeError, MemoryError, OSError) as error:
@@ -127,8 +130,8 @@ class Runner:
             self.isolation = "fork"
 
     def _watch(self, child: launch.Child, stall_s: float, deadline: float) -> Outcome[Any]:
-        meter, heartbeat = Meter(child.tree), Outcome.heartbeat
-        moved_at = census_at = time.monotonic()
+        meter, heartbeat = Meter(child.tree), Heartbeat()
+        moved_at = scan_at = time.monotonic()
         moved_cpu_s, steady = 0.0, False
         while True:
             message = child.channel.receive(TICK_S)
@@ -136,40 +139,30 @@ class Runner:
             if message not in (None, CLOSED):
                 kind, content = message
                 if kind == "result":
-                    return Outcome(content, meter.cost(), heartbeat)
+                    return Outcome(content[0], meter.cost(), content[1])
                 if heartbeat.booting and not content.booting and not content.batches:
                     meter.restart()
                 heartbeat, moved_at = content, now
                 if heartbeat.batches and not steady:
-                    meter.mark_steady(weigh=self._workload.is_stream)
+                    meter.mark_steady(read_memory=self._workers_exit_early)
                     steady = True
             elif (code := child.poll()) is not None:
                 death = faults.exhaustion(self._log()) or faults.death("The trial's process", code)
-                return Outcome(death, heartbeat=heartbeat)
-            if now >= census_at:
-                census_at, cpu_s = now + CENSUS_S, child.tree.cpu_s()
-                moved_cpu_s = cpu_s if now - moved_at <= CENSUS_S else moved_cpu_s
-            if reason := self.cut_short(deadline) or meter.danger():
-                return Outcome(reason, heartbeat=heartbeat)
+                return Outcome(death)
+            if now >= scan_at:
+                scan_at, cpu_s = now + SCAN_S, child.tree.cpu_s()
+                moved_cpu_s = cpu_s if now - moved_at <= SCAN_S else moved_cpu_s
+            if reason := self.cut_short(deadline) or meter.exhaustion():
+                return Outcome(reason)
             if now - moved_at > stall_s + BOOT_S * heartbeat.booting:
                 busy = child.tree.cpu_s() - moved_cpu_s > 0.3 * (now - moved_at)
-                return Outcome(
-                    faults.exhaustion(self._log()) or self._stall(heartbeat, stall_s, busy),
-                    heartbeat=heartbeat,
+                stall = (Failed.STALLED_BUSY if busy else Failed.STALLED_IDLE)(
+                    stepping=heartbeat.stepping,
+                    batches=heartbeat.batches,
+                    seconds=stall_s,
+                    forked=self.isolation == "fork",
                 )
-
-    def _stall(self, heartbeat: Heartbeat, stall_s: float, busy: bool) -> Failure:
-        what = "The step did not return" if heartbeat.stepping else "No batch came"
-        cause = f"{what} in {duration(stall_s)}, after {plural(heartbeat.batches, 'batch')}"
-        if busy:
-            return Failure(
-                "timeout", f"{cause}, though the CPU was busy", "If it is only slow, raise stall_s."
-            )
-        spawn = "multiprocessing_context='spawn'" + (
-            " and isolation='spawn'" if self.isolation == "fork" else ""
-        )
-        remedy = f"A lock or connection that a fork inherits can do this: try {spawn}, or raise stall_s."
-        return Failure("timeout", f"{cause}, with the CPU idle", remedy)
+                return Outcome(faults.exhaustion(self._log()) or stall)
 
     def _release(self, child: launch.Child) -> bool:
         """Let the child stop its workers, and say whether it did in time."""
@@ -180,12 +173,10 @@ class Runner:
                 return message is not CLOSED
         return False
 
-    def _run_here(self, job: Callable[[TrialContext], T], stall_s: float, deadline: float) -> Outcome[T]:
+    def _run_here(self, job: Callable[[C], T], stall_s: float, deadline: float) -> Outcome[T]:
         meter = Meter(ProcessTree(os.getpid()))
         timeout = stall_s if math.isfinite(stall_s) else 0
-        context = TrialContext(
-            self._workload, main_is_importable=self._defaults.main_is_importable, timeout=timeout
-        )
+        context = self._make_context(main_is_importable=self._defaults.main_is_importable, timeout=timeout)
 
         def checkpoint() -> None:
             if reason := self.cut_short(deadline):
@@ -194,15 +185,15 @@ class Runner:
         context.checkpoint = checkpoint
         with _kernel_state_kept():
             try:
-                return Outcome(context.attempt(job), meter.cost(), context.heartbeat())
+                return Outcome(context.attempt(job), meter.cost(), context.caveats)
             finally:
                 context.close()
 
     def cut_short(self, deadline: float) -> Failure | None:
         """Say why no more work may be done, if that is so."""
         if self._stop.is_set():
-            return STOPPED
-        return OUT_OF_TIME if time.monotonic() >= deadline else None
+            return Failed.STOPPED()
+        return Failed.OUT_OF_TIME() if time.monotonic() >= deadline else None
 
     def _end_child(self) -> None:
         child, self._child = self._child, None
@@ -218,7 +209,7 @@ class Runner:
             return log.read(LOG_BYTES).decode(errors="replace")
 
 
-class _Capped:
+class _LimitedFile:
     """A file that refuses more than would fit in memory, and can be stopped between pieces."""
 
     PIECE = 64 * 2**20

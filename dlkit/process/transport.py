@@ -15,23 +15,25 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from dlkit.common import internals
+from dlkit.common.caveats import Caution, Caveat
 from dlkit.process.objects import walk
 
 ALIGNED_BYTES = 64 * 2**20  # smaller storages are copied once more, to be aligned and resizable
-
-_WORKER_REDUCERS = ChainMap(vars(ForkingPickler)["_extra_reducers"], cloudpickle.Pickler.dispatch_table)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends code from cells by value, and reopens files and memory maps by path."""
 
-    latest: Any = None
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, protocol=5)
+        self.latest: Any = None
+        self._iterator_type = internals.iterator_type()
 
     def reducer_override(self, obj: Any) -> Any:
         self.latest = obj
-        if isinstance(obj, _BaseDataLoaderIter):  # the live workers of a persistent loader
+        if isinstance(obj, self._iterator_type):  # the live workers of a persistent loader
             return type(None), ()
         return self.special(obj) or super().reducer_override(obj)
 
@@ -46,16 +48,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _TrialPickler(_Pickler):
-    """Writes each storage once, straight from where it lies."""
-
-    def __init__(self, file: Any) -> None:
-        super().__init__(file, protocol=5)
-        self._storages: dict[int, Any] = {}
+    """Writes each storage once, without copying it first."""
 
     def special(self, obj: Any) -> tuple[Any, ...] | None:
         if type(obj) is torch.TypedStorage:
-            storage = obj._untyped_storage
-            return _typed, (self._storages.setdefault(storage._cdata, storage), obj.dtype)
+            return internals.typed, (internals.untyped(obj), obj.dtype)
         if type(obj) is torch.UntypedStorage and obj.device.type != "meta":
             raw = torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj).cpu().numpy()
             return _storage, (pickle.PickleBuffer(raw.data), str(obj.device))
@@ -67,32 +64,27 @@ class _TrialPickler(_Pickler):
 class _WorkerPickler(_Pickler):
     """Shares tensors as multiprocessing does, and notes what a plain loader could not have sent."""
 
-    dispatch_table = _WORKER_REDUCERS
-
-    def __init__(self, file: Any, main_is_importable: bool) -> None:
-        super().__init__(file, protocol=5)
-        self._main_is_importable = main_is_importable
-        self.caveat = ""
+    def __init__(self, file: Any, method: str, main_is_importable: bool) -> None:
+        shared: Any = ForkingPickler(io.BytesIO()).dispatch_table
+        self.dispatch_table = ChainMap(shared, cloudpickle.Pickler.dispatch_table)
+        super().__init__(file)
+        self._method, self._main_is_importable = method, main_is_importable
+        self.caveat: Caveat | None = None
 
     def special(self, obj: Any) -> tuple[Any, ...] | None:
         reduced = super().special(obj)
-        if not self.caveat:
-            self.caveat = self._plain_loader_caveat(obj, by_path=reduced is not None)
+        self.caveat = self.caveat or self._plain_loader_caveat(obj, by_path=reduced is not None)
         return reduced
 
-    def _plain_loader_caveat(self, obj: Any, *, by_path: bool) -> str:
-        if by_path and isinstance(obj, np.ndarray):
-            return "would copy the whole memory map into each worker; open it on first use instead."
+    def _plain_loader_caveat(self, obj: Any, *, by_path: bool) -> Caveat | None:
         if by_path:
-            return "will fail, as it cannot send an open file to its workers; open it on first use instead."
+            code = Caution.WORKERS_COPY_MAP if isinstance(obj, np.ndarray) else Caution.WORKERS_LACK_FILE
+            return code(method=self._method)
         if isinstance(obj, (type, FunctionType)) and (
             "<" in obj.__qualname__ or (obj.__module__ == "__main__" and not self._main_is_importable)
         ):
-            return (
-                f"will fail, as its workers cannot import `{obj.__name__}`; "
-                "define that at the top level of a .py file and import it."
-            )
-        return ""
+            return Caution.WORKERS_LACK_CODE(method=self._method, name=obj.__name__)
+        return None
 
 
 def dump(parts: Mapping[str, Any], file: Any) -> None:
@@ -103,17 +95,19 @@ def dump(parts: Mapping[str, Any], file: Any) -> None:
     except (MemoryError, OSError):
         raise
     except Exception as error:
-        raise TypeError(_blame(parts, pickler.latest, error)) from error
+        raise TypeError(_describe_unpicklable(parts, pickler.latest, error)) from error
 
 
-def dumps_for_worker(parts: Mapping[str, Any], *, main_is_importable: bool) -> tuple[bytes, str]:
-    """Pickle named objects while a worker is being spawned. Also return what a plain loader would do."""
+def dumps_for_worker(
+    parts: Mapping[str, Any], method: str, *, main_is_importable: bool
+) -> tuple[bytes, Caveat | None]:
+    """Pickle named objects while a worker is being spawned. The caveat is about a plain loader."""
     file = io.BytesIO()
-    pickler = _WorkerPickler(file, main_is_importable)
+    pickler = _WorkerPickler(file, method, main_is_importable)
     try:
         pickler.dump(dict(parts))
     except Exception as error:
-        raise pickle.PicklingError(_blame(parts, pickler.latest, error)) from error
+        raise pickle.PicklingError(_describe_unpicklable(parts, pickler.latest, error)) from error
     return file.getvalue(), pickler.caveat
 
 
@@ -139,10 +133,6 @@ def _view_of(root: Any, view: Any) -> tuple[Any, ...]:
 
 def _view(kind: type, *layout: Any) -> Any:
     return np.ndarray(*layout).view(kind)
-
-
-def _typed(storage: Any, dtype: torch.dtype) -> Any:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
 
 
 def _storage(raw: bytearray, device: str) -> Any:
@@ -178,7 +168,7 @@ def _open_at(path: Path, mode: str, buffering: int, options: dict[str, Any], pos
     return file
 
 
-def _blame(parts: Mapping[str, Any], culprit: Any, error: Exception) -> str:
-    """Say where in the user's objects the culprit is."""
+def _describe_unpicklable(parts: Mapping[str, Any], culprit: Any, error: Exception) -> str:
+    """Name the path to the object that could not be pickled."""
     where = next((path for path, obj in walk(parts) if obj is culprit), "an object in the data or step")
     return f"{where} (a {type(culprit).__name__}) cannot be pickled: {error}"

@@ -9,18 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from multiprocessing.context import BaseContext
-from multiprocessing.queues import Queue
 from typing import Any, NoReturn
 
-from torch.utils.data import _utils
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
-
+from dlkit.common import internals
+from dlkit.common.caveats import Caveat
+from dlkit.common.failures import Failed, Failure, JobError
 from dlkit.process import faults
-from dlkit.process.faults import Failure, JobError
 from dlkit.process.transport import dumps_for_worker
 
 JOIN_S = 0.01  # torch would give each busy worker 5 s to stop
-POLL_S = 0.2  # and take 5 s to notice a dead one that sends it no SIGCHLD
+POLL_S = 0.2  # torch would take 5 s to notice a dead worker that sends it no SIGCHLD
 FAILURE_BYTES = 8192
 
 
@@ -29,14 +27,14 @@ class WorkerStatus:
 
     def __init__(self, context: Any, workers: int) -> None:
         self.booted = context.RawArray("b", workers)
-        self.ready = context.RawArray("d", workers)
+        self.ready = context.RawArray("q", workers)
         self._failure = context.RawArray("c", workers * FAILURE_BYTES)
 
     def clear(self) -> None:
         self.booted[:] = self.ready[:] = [0] * len(self.ready)
 
     def fail(self, worker: int, failure: Failure) -> NoReturn:
-        """Leave the reason and end this worker, which is what wakes the loop."""
+        """Record the failure and exit. The exit is what wakes the waiting loop."""
         message = pickle.dumps(failure)
         self._failure[worker * FAILURE_BYTES : worker * FAILURE_BYTES + len(message)] = message
         os._exit(1)
@@ -52,21 +50,24 @@ class WorkerContext(BaseContext):
 
     def __init__(self, method: str, workers: int, *, main_is_importable: bool) -> None:
         self._base: Any = multiprocessing.get_context(method)
-        self._name = method
+        self._method = method
         self._main_is_importable = main_is_importable
         self.status = WorkerStatus(self._base, workers)
         self.processes: list[Any] = []
-        self.caveat = ""
+        self.caveat: Caveat | None = None
 
     def get_context(self, method: str | None = None) -> Any:
         return self._base
+
+    def get_start_method(self, allow_none: bool = False) -> str:
+        return self._method
 
     def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> Any:  # noqa: N802
         workers = len(self.status.ready)
         if len(self.processes) == workers:  # a new epoch's workers
             self.processes = []
             self.status.clear()
-        carried = args if self._name == "fork" else _ByValue(args, self._pickled)
+        carried = args if self._method == "fork" else _ByValue(args, self._pickled)
         process = self._base.Process(target=_work, args=(self.status, len(self.processes), target, carried))
         self.processes.append(process)
         return process
@@ -97,34 +98,34 @@ class WorkerContext(BaseContext):
 
     def _pickled(self, args: tuple[Any, ...]) -> bytes:
         try:
-            blob, caveat = dumps_for_worker(
-                {"dataset": args[1], "loader": args}, main_is_importable=self._main_is_importable
+            parts = {"dataset": next(filter(_is_dataset, args), None), "loader": args}
+            blob, self.caveat = dumps_for_worker(
+                parts, self._method, main_is_importable=self._main_is_importable
             )
         except pickle.PicklingError as error:
-            remedy = "Create that object on first use, inside the worker."
-            raise JobError(Failure("error", f"For {self._name} workers, {error}", remedy)) from error
-        if caveat:
-            self.caveat = f"With {self._name} workers your own DataLoader {caveat}"
+            raise JobError(Failed.UNPICKLABLE(method=self._method, error=str(error))) from error
         return blob
 
 
 @contextmanager
 def short_timeouts() -> Iterator[None]:
     """Shorten torch's waits for workers, and keep spawned ones from running the user's script again."""
-    poll, main = _MultiProcessingDataLoaderIter._try_get_data, vars(sys.modules["__main__"])
-    before = _utils.MP_STATUS_CHECK_INTERVAL, poll.__defaults__
+    main = vars(sys.modules["__main__"])
     hidden: dict[str, Any] = {name: main.pop(name) for name in ("__file__", "__spec__") if name in main}
     main["__spec__"] = None
-    _utils.MP_STATUS_CHECK_INTERVAL, poll.__defaults__ = JOIN_S, (POLL_S,)
     try:
-        yield
+        with internals.worker_timeouts(JOIN_S, POLL_S):
+            yield
     finally:
-        _utils.MP_STATUS_CHECK_INTERVAL, poll.__defaults__ = before
         main.update(hidden)
 
 
+def _is_dataset(argument: Any) -> bool:
+    return hasattr(argument, "__getitem__") or hasattr(argument, "__iter__")
+
+
 class _ByValue:
-    """Arguments that are pickled our way, at the moment that multiprocessing pickles them."""
+    """Wraps a worker's arguments so that `pickled` serialises them, while multiprocessing spawns it."""
 
     def __init__(self, args: tuple[Any, ...], pickled: Callable[[tuple[Any, ...]], bytes]) -> None:
         self._args, self._pickled = args, pickled
@@ -134,13 +135,13 @@ class _ByValue:
 
 
 def start_together(init: Callable[[int], None] | None, worker: int) -> None:
-    """Run the user's `worker_init_fn` in a Crew's worker, then wait for the others to be ready.
+    """Run the user's `worker_init_fn` in a WorkerContext's worker, then wait for the others to be ready.
 
     This keeps start-up out of the throughput, even in an epoch of one round.
     """
     if init:
         init(worker)
-    _status.ready[worker] = time.perf_counter()
+    _status.ready[worker] = time.perf_counter_ns()
     while not all(_status.ready):
         time.sleep(0.001)
 
@@ -164,13 +165,12 @@ def _work(status: WorkerStatus, worker: int, loop: Callable[..., None], args: An
     def unsent(error: BaseException, *_: Any) -> NoReturn:
         status.fail(worker, faults.undeliverable(error))
 
-    def unserved(_kind: Any, error: BaseException, _traceback: Any) -> None:
+    def uncaught(_kind: Any, error: BaseException, _traceback: Any) -> None:
         if limit := faults.exhaustion(str(error)):  # in the thread that hands out descriptors
             status.fail(worker, limit)
 
-    vars(_utils.worker)["ExceptionWrapper"] = raised
-    Queue._on_queue_feeder_error = staticmethod(unsent)  # type: ignore[attr-defined]
-    sys.excepthook = unserved
+    internals.on_worker_errors(raised, unsent)
+    sys.excepthook = uncaught
     try:
         if isinstance(args, bytearray):
             blob, args = args, pickle.loads(args)["loader"]

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from dlkit.common.failures import UNSTACKABLE_MARK
 from dlkit.results.columns import CONTEXT, DTYPES, MEASURES, SETTING, check_results
 
 # A setting takes the first of these that any of its repeats had.
-_GRAVEST_FIRST = ("wrong_data", "crashed", "timeout", "error", "ok", "skipped")
+_WORST_FIRST = ("wrong_data", "crashed", "timeout", "error", "ok", "skipped")
 
-_UNSTACKABLE = "cannot be stacked"
 _ALONE = "Runs only because a batch of one needs no stacking; pass a collate_fn and measure again."
 
 
@@ -31,11 +31,11 @@ def collapse(results: pd.DataFrame, metric: str) -> pd.DataFrame:
     figures = trials[list(MEASURES)].where(trials["status"].isin(["ok", "wrong_data"]), axis=0)
     repeats = figures.groupby(setting)
 
-    # Each setting is represented by its gravest trial, preferring one that has something to say.
+    # Each setting is represented by the trial with the worst status, preferring one that has a note.
     notes = trials["note"].fillna("")
-    gravity = trials["status"].map(_GRAVEST_FIRST.index).astype(int) * 2 + (notes == "").astype(int)
-    speakers = gravity.groupby(setting).idxmin().to_numpy(dtype=int)
-    summary = trials.loc[speakers, [*keys, "status"]].reset_index(drop=True)
+    severity = trials["status"].map(_WORST_FIRST.index).astype(int) * 2 + (notes == "").astype(int)
+    chosen = severity.groupby(setting).idxmin().to_numpy(dtype=int)
+    summary = trials.loc[chosen, [*keys, "status"]].reset_index(drop=True)
     summary["repeats"] = repeats["samples_per_s"].count()
     for name in MEASURES:
         summary[name] = repeats[name].median()
@@ -43,10 +43,10 @@ def collapse(results: pd.DataFrame, metric: str) -> pd.DataFrame:
             low, high = repeats[name].min(), repeats[name].max()
             summary[f"{name}_low"], summary[f"{name}_high"] = low, high
             summary["spread"] = ((high - low) / summary[name]).where(summary["repeats"] > 1)
-    summary["note"] = notes.loc[speakers].reset_index(drop=True)
+    summary["note"] = notes.loc[chosen].reset_index(drop=True)
 
     context = summary.groupby(list(CONTEXT), dropna=False, sort=False).ngroup()
-    unstackable = (trials["status"] == "error") & notes.str.contains(_UNSTACKABLE, regex=False)
+    unstackable = (trials["status"] == "error") & notes.str.contains(UNSTACKABLE_MARK, regex=False)
     sound = (summary["status"] == "ok").astype(bool) & summary["samples_per_s"].notna()
     alone = sound & summary["batch_size"].isin([1]) & context.isin(context[setting[unstackable]])
     summary.loc[alone, "note"] = _ALONE

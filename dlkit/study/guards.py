@@ -1,18 +1,19 @@
-"""What is learnt about the data before it is timed: will a setting fit, and will its workers deliver it?"""
+"""Checks on a setting besides its timing: whether its batches fit in memory, and its data is right."""
 
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from dlkit.checks.verdicts import Verdict, judge_samples, judge_stream, unchecked
+from dlkit.checks import readings
+from dlkit.checks.verdicts import Verdict, judge_samples, judge_stream
+from dlkit.common.caveats import Caution, Caveat
+from dlkit.common.failures import Failed, Failure
 from dlkit.common.setting import Setting
-from dlkit.common.words import plural, size
 from dlkit.process import machine
-from dlkit.process.faults import Failure
-from dlkit.process.job import TrialContext
 from dlkit.process.runner import Runner
 from dlkit.study import probes
+from dlkit.study.context import TrialContext
 from dlkit.study.plan import Plan
 from dlkit.study.probes import Survey
 
@@ -26,7 +27,7 @@ MOST_SPAWNED = 3  # each of these takes seconds to start
 class Guards:
     """Runs each probe at most once, when a setting first needs it."""
 
-    def __init__(self, plan: Plan, runner: Runner, deadline: float) -> None:
+    def __init__(self, plan: Plan, runner: Runner[TrialContext], deadline: float) -> None:
         self._plan, self._runner, self._deadline = plan, runner, deadline
         self._verdicts: dict[tuple[str | None, int], Verdict] = {}
         self._counts = sorted(count for count in plan.axes.get("num_workers", ()) if count > 1) or [2]
@@ -35,7 +36,7 @@ class Guards:
     def survey(self) -> Survey | Failure:
         """The data as zero workers see it."""
         if self._runner.isolation == "none":  # a probe would open the kernel's handles and use up its streams
-            return Failure("skipped", "isolation='none' has no process to spare", "")
+            return Failed.NO_ISOLATION()
         return self._survey()
 
     def memory_shortfall(self, setting: Setting) -> Failure | None:
@@ -45,32 +46,33 @@ class Guards:
         shared, total = survey.batch_bytes(setting.batch_size)
         epoch = math.ceil(survey.length / (setting.batch_size or 1)) if survey.length else math.inf
         queued = int(min(setting.backlog, epoch))
-        for what, count, each, free in (
-            ("shared memory", queued, shared, machine.free_shared_memory()),
-            ("RAM", int(min(queued + 2, epoch)), total, machine.free_memory()),  # one in use, one being built
+        for code, count, each, free in (
+            (Failed.NEEDS_SHARED_MEMORY, queued, shared, machine.free_shared_memory()),
+            (
+                Failed.NEEDS_RAM,
+                int(min(queued + 2, epoch)),
+                total,
+                machine.free_memory(),
+            ),  # one in use, one being built
         ):
             if free is not None and count * each > free:
-                cause = (
-                    f"Needs {size(count * each)} of {what} for {plural(count, 'batch')} of {size(each)} "
-                    f"in flight, and {size(free)} is free"
-                )
-                more = ", or enlarge it (docker run --shm-size)" if what != "RAM" else ""
-                return Failure("skipped", cause, f"Lower num_workers, prefetch_factor or batch_size{more}.")
+                return code(needed=count * each, batches=count, each=each, free=free)
         return None
 
     def verdict(self, setting: Setting) -> Verdict:
         """Say whether this setting's workers deliver what zero workers do."""
         workers, stream = setting.num_workers, self._plan.workload.is_stream
         if workers < 1 + stream:
-            return Verdict()
+            return None
         if not stream:
             verdict = self._at(setting, 2)
-            return verdict if workers > 1 or verdict.even_alone else Verdict()
+            in_any_worker = isinstance(verdict, Failure) and verdict.fields.get("in_any_worker")
+            return verdict if workers > 1 or in_any_worker else None
         if setting.multiprocessing_context != "fork":
             return self._at(setting, min(self._counts[-1], MOST_SPAWNED))
-        # Sharding may be right for some counts only. Where the two ends agree, those between are taken to.
+        # Sharding may be right for some counts only. Counts between two with the same verdict share it.
         low, high = (self._at(setting, min(self._counts[end], MOST_FORKED)) for end in (0, -1))
-        if low.wrong != high.wrong:
+        if isinstance(low, Failure) != isinstance(high, Failure):
             return self._at(setting, min(workers, MOST_FORKED))
         return high if workers >= self._counts[-1] else low
 
@@ -96,24 +98,22 @@ class Guards:
     def _judge(self, setting: Setting) -> Verdict:
         stream = self._plan.workload.is_stream
         if isinstance(one := self.survey, Failure):
-            return _not_read(one, "without workers")
+            return _not_read(one, workers=False)
         if isinstance(two := self._second_survey if stream else one, Failure):
-            return _not_read(two, "without workers")
+            return _not_read(two, workers=False)
         batched = self._plan.workload.is_batched(setting)
-        read: Any = probes.read_stream if stream else partial(probes.read_keys, one.keys, batched)
+        read: Any = readings.read_stream if stream else partial(readings.read_keys, one.keys, batched)
         if isinstance(found := self.probe(partial(probes.in_workers, setting, read)), Failure):
-            return _not_read(found, "in workers")
-        readings, shared_file = found
+            return _not_read(found, workers=True)
+        in_workers, shared_file = found
         if stream:
-            return judge_stream(one.reading, two.reading, readings, shared_file=shared_file)
+            return judge_stream(one.reading, two.reading, in_workers, shared_file=shared_file)
         if not one.keys:
-            return unchecked("no sample could be read without workers")
-        return judge_samples(one.reading, readings, shared_file=shared_file)
+            return Caution.NOTHING_READ()
+        return judge_samples(one.reading, in_workers, shared_file=shared_file)
 
 
-def _not_read(failure: Failure, where: str) -> Verdict:
+def _not_read(failure: Failure, *, workers: bool) -> Caveat:
     if failure.status == "skipped":
-        return unchecked(failure.cause[0].lower() + failure.cause[1:])
-    return unchecked(
-        f"reading a few samples {where} {'took too long' if failure.status == 'timeout' else 'failed'}"
-    )
+        return Caution.CHECK_SKIPPED(why=failure)
+    return Caution.CHECK_FAILED(workers=workers, timed_out=failure.status == "timeout")

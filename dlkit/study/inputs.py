@@ -1,6 +1,5 @@
 """DataLoader's own options, as given or as found on a loader: checked, and split into fixed and varied."""
 
-import copy
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,8 +16,8 @@ from torch.utils.data import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from dlkit.common import internals
 from dlkit.common.setting import AXES, OPTIONS, Setting
 from dlkit.study.workload import Workload
 
@@ -87,9 +86,8 @@ def split_data(data: Any, options: dict[str, Any]) -> tuple[Workload, Setting]:
 
 
 def _from_loader(loader: DataLoader[Any], setting: Setting) -> tuple[Workload, Setting]:
-    template = copy.copy(loader)
-    template._iterator = None
-    if any(isinstance(value, _BaseDataLoaderIter) for value in vars(template).values()):
+    template = internals.unstarted_copy(loader)
+    if any(isinstance(value, internals.iterator_type()) for value in vars(template).values()):
         raise TypeError(
             f"{type(loader).__name__} keeps its own workers running; pass its dataset and options."
         )

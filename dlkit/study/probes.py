@@ -4,39 +4,25 @@ import multiprocessing
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
-from types import FrameType
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, SequentialSampler, get_worker_info
 
-from dlkit.checks.fingerprints import Fingerprint, fingerprint, weigh
+from dlkit.checks.fingerprints import measure_bytes
+from dlkit.checks.readings import RAISED, READ_S, Reading, fetch, read_keys, read_pass, read_stream
+from dlkit.common.failures import JobError
 from dlkit.common.setting import Setting
-from dlkit.process.faults import JobError
-from dlkit.process.job import TrialContext, seed_globals
 from dlkit.process.launch import shared_offsets
+from dlkit.study.context import TrialContext
 
 T = TypeVar("T")
 
 KEYS = 24  # indices of a map-style dataset that are read
-PASSES = 5  # over those indices
-ITEMS = 4096  # read from a stream
-WATCHED_ITEMS = 32
-READ_S = 0.3
-RAISED: Fingerprint = {}  # stands for a read that raised
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What one process read: each pass over the keys, or a stream's one pass."""
-
-    passes: list[list[Fingerprint]]
-    ended: bool = False  # the stream ran out
-    asked_who: bool = False  # the stream called get_worker_info()
 
 
 @dataclass(frozen=True)
@@ -48,12 +34,12 @@ class Survey:
     length: int | None = None  # in samples
     own_batch: int = 1  # the samples in a batch where no batch_size says
     # The bytes in shared memory and in all, of a batch of one sample and of two.
-    weights: tuple[tuple[int, int], tuple[int, int]] = ((0, 0), (0, 0))
+    sizes: tuple[tuple[int, int], tuple[int, int]] = ((0, 0), (0, 0))
 
     def batch_bytes(self, batch_size: int | None) -> tuple[int, int]:
         """Estimate a batch's bytes in shared memory, and in all."""
         more = min(batch_size or self.own_batch, self.length or sys.maxsize) - 1
-        shared, total = (one + more * max(0, two - one) for one, two in zip(*self.weights, strict=True))
+        shared, total = (one + more * max(0, two - one) for one, two in zip(*self.sizes, strict=True))
         return shared, total
 
 
@@ -69,16 +55,16 @@ def survey(setting: Setting, context: TrialContext) -> Survey:
         reading = read_stream(dataset, first)
         length = len(reading.passes[0]) if reading.ended else None
         return Survey(
-            reading, length=length, weights=_weights(loader, lambda n: first * n if batched else first[0])
+            reading, length=length, sizes=_batch_bytes(loader, lambda n: first * n if batched else first[0])
         )
 
     keys, own_batch = pick_keys(loader)
-    once = _read_pass(dataset, keys, batched, time.perf_counter() + READ_S / 3)
+    once = read_pass(dataset, keys, batched, time.perf_counter() + READ_S / 3)
     keys = [key for key, print_ in zip(keys, once, strict=False) if print_ is not RAISED]
     passes = [[print_ for print_ in once if print_ is not RAISED], *read_keys(keys, batched, dataset).passes]
-    weights = _weights(loader, lambda n: fetch(dataset, keys[:1] * n) if batched else dataset[keys[0]])
+    sizes = _batch_bytes(loader, lambda n: fetch(dataset, keys[:1] * n) if batched else dataset[keys[0]])
     length = len(dataset) if setting.batch_size and "sampler" not in context.workload.options else None
-    return Survey(Reading(passes), keys, length, own_batch, weights)
+    return Survey(Reading(passes), keys, length, own_batch, sizes)
 
 
 def in_workers(setting: Setting, read: Callable[[Any], T], context: TrialContext) -> tuple[list[T], bool]:
@@ -115,84 +101,15 @@ def pick_keys(loader: DataLoader[Any]) -> tuple[list[Any], int]:
     return list(islice(loader.sampler, KEYS)), 1
 
 
-def fetch(dataset: Any, keys: Sequence[Any]) -> Any:
-    """Fetch a batch's samples by the path that a DataLoader takes."""
-    many = getattr(dataset, "__getitems__", None)
-    return many(list(keys)) if many else [dataset[key] for key in keys]
-
-
-def read_keys(keys: Sequence[Any], batched: bool, dataset: Any) -> Reading:
-    """Read the keys over and over. Global randomness is fixed for each, so augmentation repeats."""
-    deadline = time.perf_counter() + READ_S
-    passes: list[list[Fingerprint]] = []
-    with _watched():
-        while len(passes) < PASSES and (len(passes) < 2 or time.perf_counter() < deadline):
-            passes.append(_read_pass(dataset, keys, batched, deadline + READ_S))
-    return Reading(passes)
-
-
-def read_stream(dataset: Any, first: list[Any] | None = None) -> Reading:
-    """Read the start of a stream, and keep its first item in `first`."""
-    prints: list[Fingerprint] = []
-
-    def read(items: Iterator[Any]) -> bool:
-        for item in items:
-            if not prints:
-                deadline.append(time.perf_counter() + READ_S)  # opening and filling a buffer come on top
-                (first if first is not None else []).append(item)
-            prints.append(fingerprint(item))
-            if len(prints) >= ITEMS or time.perf_counter() > deadline[0]:
-                return False
-        return True
-
-    deadline: list[float] = []
-    with _watched() as called:
-        stream = iter(dataset)
-        ended = read(islice(stream, WATCHED_ITEMS))
-    return Reading([prints], ended and read(stream), "get_worker_info" in called)
-
-
-def _read_pass(dataset: Any, keys: Sequence[Any], batched: bool, deadline: float) -> list[Fingerprint]:
-    prints = []
-    for position, key in enumerate(keys):
-        seed_globals(position)
-        try:
-            sample = fetch(dataset, [key]) if batched else dataset[key]
-            prints.append(fingerprint(sample[0] if batched and type(sample) is list else sample))
-        except Exception:  # noqa: BLE001
-            prints.append(RAISED)  # the trials say why
-        if time.perf_counter() > deadline:
-            break
-    return prints
-
-
-@contextmanager
-def _watched() -> Iterator[set[str]]:
-    """In a worker, note the functions called, and pause after each seek so that a race is sure to show."""
-    called: set[str] = set()
-
-    def watch(frame: FrameType, event: str, function: Any) -> None:
-        if event == "call":
-            called.add(frame.f_code.co_name)
-        elif event == "c_return" and function.__name__ in ("seek", "lseek"):
-            time.sleep(random.SystemRandom().uniform(0, 0.001))
-
-    sys.setprofile(watch if get_worker_info() else None)
-    try:
-        yield called
-    finally:
-        sys.setprofile(None)
-
-
-def _weights(
+def _batch_bytes(
     loader: DataLoader[Any], samples: Callable[[int], Any]
 ) -> tuple[tuple[int, int], tuple[int, int]]:
-    with suppress(Exception):  # the trials say why
-        return weigh(loader.collate_fn(samples(1))), weigh(loader.collate_fn(samples(2)))
+    with suppress(Exception):  # a trial will report the error
+        return measure_bytes(loader.collate_fn(samples(1))), measure_bytes(loader.collate_fn(samples(2)))
     return (0, 0), (0, 0)
 
 
 def _report(read: Callable[[Any], object], results: Any, worker: int) -> None:
     info: Any = get_worker_info()
     results.put((worker, read(info.dataset)))
-    time.sleep(60)  # it is ended before then, and must not go on to load batches
+    time.sleep(60)  # keeps the worker from loading batches until the job ends it

@@ -1,32 +1,30 @@
-"""The bench that every experiment shares: a setting goes in, and a guarded, checked row comes out."""
+"""Running the trials of one workload within a budget, with the guards and the data checks."""
 
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pandas as pd
 import torch
 
-from dlkit.checks.verdicts import Verdict
+from dlkit.common.caveats import Caution, Caveat
+from dlkit.common.failures import Failed, Failure
 from dlkit.common.setting import Setting
-from dlkit.common.words import plural
 from dlkit.process import machine
-from dlkit.process.faults import Failure
-from dlkit.process.job import TrialContext
-from dlkit.process.meter import Cost, crowded
-from dlkit.process.runner import STOPPED, Runner
+from dlkit.process.meter import machine_was_busy
+from dlkit.process.runner import Runner
 from dlkit.results.columns import to_frame
+from dlkit.study.context import TrialContext
 from dlkit.study.guards import Guards
 from dlkit.study.plan import Plan
 from dlkit.study.probes import Survey
-from dlkit.study.trial import run_trial
-from dlkit.timing.window import Metrics, WindowLimits
+from dlkit.study.trial import Trial, run_trial
+from dlkit.timing.window import WindowLimits
 
 T = TypeVar("T")
 
@@ -37,65 +35,47 @@ class StoppedError(Exception):
     """Stop was pressed, or the user interrupted."""
 
 
-@dataclass
-class Trial:
-    """A results row in the making."""
-
-    setting: Setting
-    repeat: int
-    status: str
-    notes: list[str]
-    metrics: Metrics | None = None
-    cost: Cost = field(default_factory=Cost)
-
-
 class Study:
-    """Measures settings of one workload. Get one from `open_lab`."""
+    """Measures settings of one workload. Get one from `open_study`."""
 
-    def __init__(self, plan: Plan, runner: Runner, deadline: float) -> None:
+    def __init__(self, plan: Plan, runner: Runner[TrialContext], deadline: float) -> None:
         self.plan, self.deadline = plan, deadline
-        self.checks = Guards(plan, runner, deadline)
+        self.guards = Guards(plan, runner, deadline)
         self._runner = runner
         self._hung: list[Setting] = []
         self._run = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
     def measure(self, setting: Setting, repeat: int = 0, limits: WindowLimits | None = None) -> Trial:
-        """Run one trial, unless it cannot fit or must hang."""
-        if isinstance(self.checks.survey, Survey) and self.checks.survey.length == 0:
+        """Run one trial, unless it cannot fit in memory or is sure to hang."""
+        if isinstance(self.guards.survey, Survey) and self.guards.survey.length == 0:
             raise ValueError(f"The dataset {self.plan.label!r} is empty; check its path and filters.")
-        if refusal := self._must_hang(setting) or self.checks.memory_shortfall(setting):
-            return Trial(setting, repeat, refusal.status, [refusal.note()])
+        if refusal := self._would_hang(setting) or self.guards.memory_shortfall(setting):
+            return Trial(setting, repeat, failure=refusal)
         job = partial(run_trial, setting, limits or WindowLimits(max_batches=self.plan.max_batches))
         outcome = self._runner.run(job, stall_s=self.plan.stall_s, deadline=self.deadline)
-        found, verdict = outcome.result, Verdict()
+        found, verdict = outcome.result, None
         # Workers that race on a file may raise on what they read, and then the race is the real cause.
         if not isinstance(found, Failure) or (found.place and setting.num_workers > 1):
-            verdict = self.checks.verdict(setting)
-        if verdict.note and not verdict.wrong:  # a trial is not finished until its data is checked
-            found = self._runner.cut_short(self.deadline) or found
+            verdict = self.guards.verdict(setting)
+        wrong = verdict if isinstance(verdict, Failure) else None
+        caveats = outcome.caveats
+        if isinstance(verdict, Caveat):
+            caveats += (verdict,)
+            found = self._runner.cut_short(self.deadline) or found  # the data check itself was cut short
         if isinstance(found, Failure):
-            if found is STOPPED:
-                raise StoppedError
+            _raise_if_stopped(found)
             if found.status == "timeout":
                 self._hung.append(setting)
-            if verdict.wrong:
-                return Trial(
-                    setting, repeat, "wrong_data", [verdict.note, "The trial failed on such a sample."]
-                )
-            return Trial(setting, repeat, found.status, [found.note()])
-
-        notes = [verdict.note, found.note] if verdict.wrong else [found.note, verdict.note]
-        if crowded(outcome.cost):
-            notes.append(
-                f"Busy machine: other programs used {outcome.cost.foreign_cores:.1f} cores meanwhile."
-            )
-        return Trial(setting, repeat, "wrong_data" if verdict.wrong else "ok", notes, found, outcome.cost)
+            caveats = (Caution.FAILED_ON_WRONG_DATA(),) if wrong else ()
+            return Trial(setting, repeat, failure=wrong or found, caveats=caveats)
+        if machine_was_busy(outcome.cost):
+            caveats += (Caution.BUSY_MACHINE(cores=outcome.cost.foreign_cores),)
+        return Trial(setting, repeat, found, wrong, caveats, outcome.cost)
 
     def run(self, job: Callable[[TrialContext], T]) -> T | Failure:
         """Run another job on the trials' route."""
         result = self._runner.run(job, stall_s=self.plan.stall_s, deadline=self.deadline).result
-        if result is STOPPED:
-            raise StoppedError
+        _raise_if_stopped(result)
         return result
 
     def frame(self, trials: Iterable[Trial]) -> pd.DataFrame:
@@ -105,25 +85,24 @@ class Study:
             "isolation": self._runner.isolation,
             "torch_version": str(torch.__version__),
         }
-        return to_frame(shared | _row(trial) for trial in trials)
+        return to_frame(shared | trial.row() for trial in trials)
 
-    def _must_hang(self, setting: Setting) -> Failure | None:
-        """Refuse a setting that starts its workers as one that hung did, and asks no less of them."""
+    def _would_hang(self, setting: Setting) -> Failure | None:
+        """Skip settings with the start method, and at least the workers and batch size, of a timeout."""
         for hung in self._hung:
-            alike = hung.multiprocessing_context == setting.multiprocessing_context
-            no_less = setting.num_workers >= hung.num_workers and (setting.batch_size or 0) >= (
-                hung.batch_size or 0
-            )
-            if alike and no_less and setting.pin_memory >= hung.pin_memory:
-                size = f"batch size {hung.batch_size} with " if hung.batch_size else ""
-                cause = f"Not run, as {size}{plural(hung.num_workers, 'worker')} hung"
-                return Failure("skipped", cause, "This must hang the same way; see the timeout row.")
+            if (
+                setting.multiprocessing_context == hung.multiprocessing_context
+                and setting.num_workers >= hung.num_workers
+                and (setting.batch_size or 0) >= (hung.batch_size or 0)
+                and setting.pin_memory >= hung.pin_memory
+            ):
+                return Failed.WOULD_HANG(batch_size=hung.batch_size, workers=hung.num_workers)
         return None
 
 
 @contextmanager
 def open_study(plan: Plan, stop: threading.Event | None = None) -> Iterator[Study]:
-    """Open a lab for the plan's budget. A stop or an interrupt ends the `with` block quietly."""
+    """Open a study for the plan's budget. A stop or an interrupt ends the `with` block quietly."""
     stop = stop or threading.Event()
     deadline = time.monotonic() + plan.budget_s
     workload = plan.workload
@@ -134,9 +113,17 @@ def open_study(plan: Plan, stop: threading.Event | None = None) -> Iterator[Stud
         or pinned
         or (callable(workload.step) and bool(machine.hardware().accelerator))
     )
+    runner = Runner(
+        partial(TrialContext, workload),
+        workload.parts,
+        plan.isolation,
+        accelerated=accelerated,
+        workers_exit_early=workload.is_stream,
+        stop=stop,
+    )
     with (
         _interrupt_sets(stop if plan.isolation != "none" else None),
-        Runner(workload, plan.isolation, accelerated=accelerated, stop=stop) as runner,
+        runner,
         suppress(StoppedError, KeyboardInterrupt),
     ):
         yield Study(plan, runner, deadline)
@@ -144,7 +131,7 @@ def open_study(plan: Plan, stop: threading.Event | None = None) -> Iterator[Stud
 
 @contextmanager
 def _interrupt_sets(stop: threading.Event | None) -> Iterator[None]:
-    """Turn an interrupt into a stop, so that it cannot strike between starting a process and noting it."""
+    """Turn an interrupt into a stop, so that it cannot come between starting a process and recording it."""
     previous = signal.getsignal(signal.SIGINT)
     if stop is None or not callable(previous) or threading.current_thread() is not threading.main_thread():
         yield
@@ -156,7 +143,6 @@ def _interrupt_sets(stop: threading.Event | None) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _row(trial: Trial) -> dict[str, Any]:
-    measured = vars(trial.metrics) | vars(trial.cost) if trial.metrics else {"samples": 0, "batches": 0}
-    note = " ".join(filter(None, trial.notes))
-    return measured | vars(trial.setting) | {"repeat": trial.repeat, "status": trial.status, "note": note}
+def _raise_if_stopped(result: object) -> None:
+    if isinstance(result, Failure) and result.code is Failed.STOPPED:
+        raise StoppedError

@@ -11,12 +11,13 @@ from typing import Any
 import pandas as pd
 import torch
 
+from dlkit.common.caveats import Caution
 from dlkit.common.progress import progress_bar
 from dlkit.common.setting import Setting
-from dlkit.common.words import number
 from dlkit.results.columns import SETTING
 from dlkit.study.plan import Plan, make_plan
-from dlkit.study.study import OnProgress, Study, Trial, open_study
+from dlkit.study.study import OnProgress, Study, open_study
+from dlkit.study.trial import Trial
 
 DRIFT = 1.5  # in the first setting's speed over a sweep; a shared machine alone moves it by 1.3
 
@@ -121,24 +122,22 @@ class Sweep:
 
 def _check_drift(study: Study, trials: list[Trial]) -> None:
     """Measure the first setting again. If it has sped up, replace the trials that ran on cold data."""
-    measured = [trial for trial in trials if trial.metrics]
-    if len({trial.setting for trial in measured}) < 2:
+    measured = [place for place, trial in enumerate(trials) if trial.metrics]
+    if len({trials[place].setting for place in measured}) < 2:
         return
-    note = ""
-    for trial in measured:
-        again = study.measure(trial.setting, trial.repeat)
-        if not (trial.metrics and again.metrics):
+    drift = None
+    for place in measured:
+        first = trials[place]
+        again = study.measure(first.setting, first.repeat)
+        if not (first.metrics and again.metrics):
             return
-        change = again.metrics.samples_per_s / trial.metrics.samples_per_s
+        change = again.metrics.samples_per_s / first.metrics.samples_per_s
         if 1 / DRIFT < change < DRIFT:
             return
-        if not note:
-            cause = "as a cache warmed or the machine sped up" if change > 1 else "as the machine slowed"
-            note = f"Drift: the first setting ran {number(change)} times as fast at the end, {cause}. "
-            note += "Sweep again to confirm."
+        if not drift:
+            drift = Caution.DRIFT(change=change, faster=change > 1)
             for each in measured:
-                each.notes.append(note)
+                trials[each] = trials[each].with_caveats(drift)
         if change < 1:
             return
-        trial.metrics, trial.cost = again.metrics, again.cost
-        trial.notes = [*again.notes, note, "This row was measured again at the end."]
+        trials[place] = again.with_caveats(drift, Caution.MEASURED_AGAIN())

@@ -30,6 +30,17 @@ class Workload:
         return isinstance(self.dataset, IterableDataset)
 
     @property
+    def parts(self) -> dict[str, Any]:
+        """The user's objects, by the names that the user knows them by."""
+        return {
+            "dataset": self.dataset,
+            **self.options,
+            "step": self.step,
+            "count": self.count,
+            "loader": self.template,
+        }
+
+    @property
     def overrides_iteration(self) -> bool:
         """Whether the user's loader is a subclass that may change its batches."""
         return self.template is not None and type(self.template).__iter__ is not DataLoader.__iter__

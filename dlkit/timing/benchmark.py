@@ -1,10 +1,10 @@
 """Timing any iterable in this process."""
 
-import math
 import operator
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,12 +21,12 @@ from dlkit.loading.light import LightDataLoader
 from dlkit.loading.tensors import TensorDataLoader
 from dlkit.timing.counting import counted, length_of, rows_in
 from dlkit.timing.result import Timing
+from dlkit.timing.trace import SECOND, Recorder, Trace
 
 CHECKPOINTS = 512
 DRAW_S = 0.25
 
 BatchSize = int | Callable[[Any], int] | None
-Mark = tuple[int, int, int]
 
 
 def benchmark(
@@ -47,21 +47,19 @@ def benchmark(
 
     An interrupt ends the pass and returns what was timed.
     """
-    budget_ns = math.inf if budget_s is None else arguments.seconds("budget_s", budget_s) * 1e9
-    return _time(ds, num_iter, batch_size, budget_ns, detailed=False)
+    budget_s = None if budget_s is None else arguments.seconds("budget_s", budget_s)
+    return _time(ds, num_iter, batch_size, budget_s, detailed=False)
 
 
 def raw_benchmark(
     ds: Iterable[Any], *, num_iter: int | None = None, batch_size: BatchSize = 1, detailed_stats: bool = False
 ) -> Timing:
     """Time `ds` as `benchmark` does. `detailed_stats` keeps every batch's time in `durations_ns`."""
-    return _time(
-        ds, num_iter, batch_size, math.inf, detailed=arguments.flag("detailed_stats", detailed_stats)
-    )
+    return _time(ds, num_iter, batch_size, None, detailed=arguments.flag("detailed_stats", detailed_stats))
 
 
 def _time(
-    ds: Iterable[Any], num_iter: int | None, batch_size: BatchSize, budget_ns: float, *, detailed: bool
+    ds: Iterable[Any], num_iter: int | None, batch_size: BatchSize, budget_s: float | None, *, detailed: bool
 ) -> Timing:
     if not (isinstance(ds, Iterable) or hasattr(ds, "__getitem__")):
         raise TypeError(f"ds is a {type(ds).__name__}, which cannot be iterated; pass a loader or a dataset.")
@@ -76,63 +74,32 @@ def _time(
     else:
         ds, count = _true_counts(ds)
 
-    marks: list[Mark] = []
-    stamps: list[int] | None = [] if detailed else None
+    trace = Trace()
+    recorder = Recorder(trace, count, None if detailed else CHECKPOINTS)
     known = [total for total in (num_iter, length_of(ds)) if total]
-    with _bar(marks, min(known, default=None)):
-        start = time.perf_counter_ns()
-        ran_out = _drain(ds, num_iter, count, start + budget_ns, marks, stamps)
-    if not marks:
+    with _bar(trace, min(known, default=None)):
+        stop = None if budget_s is None else partial(operator.le, time.perf_counter_ns() + budget_s * SECOND)
+        try:
+            deque(recorder.record(lambda: islice(_items(ds), num_iter), stop, drain=True))
+        except KeyboardInterrupt:
+            if not trace:
+                raise
+    if not trace:
         raise ValueError(
             f"The {type(ds).__name__} is empty or already used up; pass one with at least one item."
         )
 
-    checkpoints = tuple((n, int(examples) if count else n * each, at) for n, examples, at in marks)
-    batches, examples, end = checkpoints[-1]
-    if ran_out and num_iter is not None and batches < num_iter:
+    stride = 1 << (max(0, len(trace) - 2) // CHECKPOINTS).bit_length()
+    checkpoints = tuple(
+        (trace.batches[row], trace.samples[row] if count else trace.batches[row] * each, trace.arrived[row])
+        for row in (*range(0, len(trace) - 1, stride), -1)
+    )
+    (epoch,), (batches, examples, end) = trace.epochs, checkpoints[-1]
+    if epoch.whole and num_iter is not None and batches < num_iter:
         message = f"The iterable ended after {plural(batches, 'item')}, short of num_iter={num_iter}."
         warnings.warn(message, stacklevel=3)
-    durations = None if stamps is None else list(map(operator.sub, stamps[:batches], [start, *stamps]))
-    return Timing(batches, examples, batch_size, start, checkpoints[0][2], end, durations, checkpoints)
-
-
-def _drain(
-    ds: Iterable[Any],
-    num_iter: int | None,
-    count: Callable[[Any], int] | None,
-    deadline: float,
-    marks: list[Mark],
-    stamps: list[int] | None,
-) -> bool:
-    """The timed loop. It thins `marks` as it goes, and says whether the items ran out."""
-    clock, timed = time.perf_counter_ns, deadline < math.inf
-    batches = examples = now = 0
-    stride = mark_at = 1
-    ran_out = False
-    try:
-        for batch in islice(_items(ds), num_iter):
-            now = clock()
-            batches += 1
-            if count is not None:
-                examples += count(batch)
-            if stamps is not None:
-                stamps.append(now)
-            if batches == mark_at:
-                marks.append((batches, examples, now))
-                if len(marks) > CHECKPOINTS:
-                    del marks[1::2]
-                    stride *= 2
-                mark_at += stride
-            if timed and now >= deadline:
-                break
-        else:
-            ran_out = True
-    except KeyboardInterrupt:
-        if not marks:
-            raise
-    if marks and marks[-1][0] != batches:
-        marks.append((batches, examples, now))
-    return ran_out
+    durations = list(map(operator.sub, trace.arrived, trace.asked)) if detailed else None
+    return Timing(batches, examples, batch_size, epoch.start, trace.arrived[0], end, durations, checkpoints)
 
 
 def _items(ds: Any) -> Iterable[Any]:
@@ -157,13 +124,13 @@ def _true_counts(ds: Iterable[Any]) -> tuple[Iterable[Any], Callable[[Any], int]
 
 
 @contextmanager
-def _bar(marks: list[Mark], total: int | None) -> Iterator[None]:
+def _bar(trace: Trace, total: int | None) -> Iterator[None]:
     """Draw the progress from another thread, so that the timed one never does."""
     finished = threading.Event()
     with progress_bar(total=total, unit="batch", mininterval=0) as bar:
 
         def draw() -> None:
-            bar.update((marks[-1][0] if marks else 0) - bar.n)
+            bar.update((trace.batches[-1] if trace else 0) - bar.n)
 
         def keep_drawing() -> None:
             while not finished.wait(DRAW_S):

@@ -1,6 +1,5 @@
 """A loader's true sample counts: indices or stream items, never shapes."""
 
-import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
@@ -9,6 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from dlkit.common import internals
+
 
 def counted(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Callable[[Any], int]]:
     """Return a copy of `loader`, and a function to call once on each batch for its number of samples.
@@ -16,16 +17,14 @@ def counted(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Callable[[Any], i
     The dataset is not wrapped, so `__getitems__`, pinning and `get_worker_info()` work as before.
     """
     sizes: deque[int] = deque()
-    twin = copy.copy(loader)
+    twin = internals.unstarted_copy(loader)
     fields = vars(twin)  # DataLoader refuses these assignments
-    fields["_iterator"] = None
     if not isinstance(loader.dataset, IterableDataset):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         fields[name] = _CountingSampler(getattr(loader, name), sizes, batched=name == "batch_sampler")
     elif loader.batch_sampler is not None:
         fields["collate_fn"] = _SendCount(loader.collate_fn)
-        start = copy.copy(twin)._get_iterator
-        fields["_get_iterator"] = lambda: _ReceiveCount(start(), sizes)
+        internals.wrap_iterators(twin, lambda batches: _ReceiveCount(batches, sizes))
     return twin, lambda _batch: sizes.popleft() if sizes else 1
 
 
@@ -48,6 +47,8 @@ def length_of(source: Any) -> int | None:
 
 
 class _CountingSampler:
+    """Notes the size of each batch of indices that the loader asks for."""
+
     def __init__(self, sampler: Any, sizes: deque[int], *, batched: bool) -> None:
         self._sampler, self._sizes, self._batched = sampler, sizes, batched
 
@@ -70,6 +71,8 @@ class _CountingSampler:
 
 
 class _SendCount:
+    """Collates a stream's batch, and sends its number of items along with it."""
+
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self._collate = collate
 
@@ -78,7 +81,7 @@ class _SendCount:
 
 
 class _ReceiveCount:
-    """Takes the count off again before a DataLoader subclass can see it."""
+    """Removes what `_SendCount` added, before a DataLoader subclass can see it."""
 
     def __init__(self, batches: Iterator[list[Any]], sizes: deque[int]) -> None:
         self._batches, self._sizes = batches, sizes

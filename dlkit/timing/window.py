@@ -1,23 +1,21 @@
-"""From timestamps to figures: when a window opens, when it has settled, and what it says.
-
-Everything here is a pure function of its arguments.
-"""
+"""When a trial's warm-up ends, and when it has measured enough."""
 
 import math
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from dlkit.common.setting import Setting
-from dlkit.common.words import plural
+from dlkit.timing.metrics import epoch_parts, relative_error, warm_epochs, window_parts
+from dlkit.timing.trace import SECOND, LoaderShape, Recorder, Trace
 
 WARM_S = 0.08  # page faults and cold caches slow a new process for about this long
 STARVED_S = 0.25  # a loop that has only waited for this long has no backlog to skip
 STARVED_SHARE = 0.9
 SETTLED = 0.015  # a relative standard error at which a trial may stop
-UNSETTLED = 0.05  # one above which the note says so
-PARTS = 8  # the error comes from this many equal parts of the window
+LOOK_S = 0.02  # between two evaluations of the rule
+EARLY_STEPS = 3  # these may compile, choose kernels or capture graphs
+SLOW_FACTOR, SLOW_S = 1.25, 0.02  # an early step is slow if it exceeds the fastest by both of these
 
 
 @dataclass(frozen=True)
@@ -29,178 +27,158 @@ class WindowLimits:
     max_batches: int | None = None
 
 
-@dataclass
-class Epoch:
-    """The timestamps of one pass over a loader, whole or in part. Lists have one entry a batch."""
-
-    start: float
-    ready: float  # when the last worker had started
-    held_s: float = 0.0  # how long the first worker was kept waiting for the others
-    done: list[float] = field(default_factory=list)
-    waits: list[float] = field(default_factory=list)
-    samples: list[int] = field(default_factory=list)  # a running total
-    opened: int = 0  # the batches before the window, or 0 if it never opened
-    closed: int = 0  # the batches up to the window's end
-    whole: bool = False
-
-
 @dataclass(frozen=True)
-class Metrics:
-    """What one trial found."""
+class Loop:
+    """A training loop to time."""
 
-    samples_per_s: float
-    batch_s: float
-    first_batch_s: float
-    epoch_s: float | None
-    samples: int
-    batches: int
-    total_s: float
-    wait_p95_s: float
-    wait_fraction: float
-    epoch_samples: float | None
-    start_s: float  # starting the workers
-    error: float  # the relative standard error of samples_per_s
-    note: str
+    start: Callable[[], Iterable[Any]]  # begins an epoch
+    count: Callable[[Any], int]  # the samples in a batch
+    shape: LoaderShape
+    step: Callable[[Any], object] | None = None
+    synchronize: Callable[[], None] = lambda: None  # waits for the work queued on the device
+    ready_times: Callable[[], Sequence[int]] = tuple  # when each worker had started
+    on_batch: Callable[[], None] = lambda: None
 
 
-@dataclass(frozen=True)
-class _Span:
-    seconds: float
-    samples: int
+def record_window(loop: Loop, limits: WindowLimits) -> Trace:
+    """Run a loop until its first epoch has held a steady window or, if it is too short, for whole epochs."""
+    trace = Trace(loop.shape)
+    recorder, rule = Recorder(trace, loop.count), _StopRule(trace, limits, loop.synchronize)
+    while not rule.over:
+        for number, batch in enumerate(recorder.record(loop.start, rule.after_batch)):
+            epoch = trace.epochs[-1]
+            if not number and (ready := loop.ready_times()) and min(ready) > epoch.start:
+                epoch.ready, epoch.held = max(ready), max(ready) - ready[0]
+            if loop.step and not rule.skipping:
+                loop.step(batch)
+            loop.on_batch()
+        rule.after_epoch()
+    return trace
 
 
-def may_open(epoch: Epoch, setting: Setting) -> bool:
-    """Say whether the latest batch ends the warm-up. It must end a whole round of workers."""
-    elapsed = epoch.done[-1] - epoch.ready
-    if len(epoch.done) >= setting.backlog:
-        return epoch.done[-1] - epoch.done[0] >= WARM_S or elapsed >= STARVED_S
-    starting = epoch.ready - epoch.start  # part of the first wait
-    return elapsed >= STARVED_S and sum(epoch.waits) - starting >= STARVED_SHARE * elapsed
+class _StopRule:
+    """Marks the warm-up and the window in a trace as it grows, and says when the trial is over."""
 
+    def __init__(self, trace: Trace, limits: WindowLimits, synchronize: Callable[[], None]) -> None:
+        self._trace, self._limits, self._synchronize = trace, limits, synchronize
+        self._round, self._backlog = trace.shape.round_size, trace.shape.backlog
+        self._length = None if trace.shape.stream else trace.shape.length
+        # The end of the last whole round before the workers run out of batches to load.
+        self._last_steady = math.inf
+        if self._length is not None:
+            self._last_steady = max(0, self._length - max(1, self._backlog)) // self._round * self._round
+        self._edges = {self._length, limits.max_batches, self._last_steady}
+        self._opened = self._look_at = self._skip_until = 0
+        self._ended = False  # the current epoch
+        self.skipping = False  # batches are being taken without a step
+        self.over = False
 
-def may_close(epoch: Epoch, setting: Setting, limits: WindowLimits) -> bool:
-    """Say whether the window up to the latest batch, which ends a round, is enough."""
-    parts = _parts(epoch, len(epoch.done), setting.round_size)
-    seconds = sum(part.seconds for part in parts)
-    settled = seconds >= limits.min_s and _error(parts) <= SETTLED
-    return len(parts) >= 2 and (settled or seconds >= limits.max_s)
+    def after_batch(self, now: int) -> bool:
+        batches = len(self._trace) - self._trace.epochs[-1].row
+        if len(self._trace) == EARLY_STEPS + 1:
+            self._find_slow_steps(now)
+        elif self.skipping and (batches > EARLY_STEPS + self._backlog or now >= self._skip_until):
+            self.skipping, self._trace.warm_from = False, batches + self._round
+        if batches in self._edges or (now >= self._look_at and batches % self._round == 0):
+            self._look_at = now + int(LOOK_S * SECOND)
+            if batches == self._length:
+                self._end_epoch()
+            elif len(self._trace.epochs) == 1:
+                self._look(batches)
+        return self.over
 
+    def after_epoch(self) -> None:
+        trace = self._trace
+        if trace.epochs[-1].row == len(trace):
+            trace.epochs.pop()
+            trace.repeatable, self.over = False, True
+        elif not self.over and not self._ended:
+            self._end_epoch()
+        self._ended = self.skipping = False
 
-def last_steady(batches: int, setting: Setting) -> int:
-    """Return the end of the last whole round before the drain, in an epoch of so many batches."""
-    return max(0, batches - max(1, setting.backlog)) // setting.round_size * setting.round_size
+    def _find_slow_steps(self, now: int) -> None:
+        """Keep slow early steps out of the figures, along with the batches that piled up during them.
 
+        A loop that steps through that pile looks well fed for long after, as workers keep adding to it. So
+        it is taken without stepping, for no longer than it took to build up.
+        """
+        trace = self._trace
+        steps = trace.steps(range(EARLY_STEPS + 1))
+        slow = [row for row in range(EARLY_STEPS) if steps[row] > SLOW_FACTOR * min(steps) + SLOW_S]
+        if not slow:
+            return
+        trace.warm_from, self._opened = slow[-1] + 1, 0
+        if self._backlog and len(trace.epochs) == 1:
+            trace.warm_from = len(trace) + self._backlog + self._round
+            most = self._limits.max_batches or math.inf
+            self.skipping = trace.warm_from + 2 * self._round <= min(self._last_steady, most)
+            self._skip_until = now + int(sum(steps[row] - min(steps) for row in slow) * SECOND)
+            if not self.skipping:  # no window fits after the pile, so nothing in this epoch is warm
+                trace.warm_from = int(min(self._length or math.inf, most))
 
-def has_window(epoch: Epoch, setting: Setting, limits: WindowLimits) -> bool:
-    """Say whether an epoch that ran out held a window worth keeping."""
-    if not epoch.opened or epoch.closed - epoch.opened < 2 * setting.round_size:
-        return False
-    return epoch.done[epoch.closed - 1] - epoch.done[epoch.opened - 1] >= limits.min_s / 2
+    def _look(self, batches: int) -> None:
+        """Open or close the window if it is time."""
+        if batches == self._limits.max_batches:
+            closed = int(min(self._last_steady, batches // self._round * self._round))
+            warm_from = self._trace.warm_from
+            wanted = (self._opened, warm_from, max(self._backlog, EARLY_STEPS if warm_from else 1))
+            starts = (math.ceil(row / self._round) * self._round for row in wanted if row)
+            self._close(next((range(row, closed) for row in starts if row < closed), range(0)))
+        elif batches > self._last_steady or batches % self._round:
+            return
+        elif not self._opened:
+            if self._is_warm():
+                self._include_device()
+                self._opened = batches
+        elif self._is_enough(rows := range(self._opened, batches)):
+            self._close(rows)
 
+    def _is_warm(self) -> bool:
+        trace, ready = self._trace, self._trace.epochs[0].ready
+        if len(trace) < trace.warm_from:
+            return False
+        elapsed = (trace.done[-1] - ready) / SECOND
+        if len(trace) >= self._backlog:
+            return (trace.done[-1] - trace.done[0]) / SECOND >= WARM_S or elapsed >= STARVED_S
+        return elapsed >= STARVED_S and sum(trace.steps(range(len(trace)))) <= (1 - STARVED_SHARE) * elapsed
 
-def enough_epochs(epochs: Sequence[Epoch], limits: WindowLimits) -> bool:
-    """Say whether these whole epochs are enough, or another would pass a cap."""
-    first, last = epochs[0], epochs[-1]
-    if limits.max_batches and (len(epochs) + 1) * len(last.done) > limits.max_batches:
-        return True
-    elapsed = last.done[-1] - first.done[0]
-    if elapsed >= limits.max_s:
-        return True
-    if elapsed < limits.min_s or len(epochs) < 3:
-        return False
-    return _error(_pooled([_whole(epoch) for epoch in epochs[1:]])) <= SETTLED
-
-
-def metrics(
-    epochs: Sequence[Epoch], setting: Setting, epoch_samples: float | None, *, stream: bool
-) -> Metrics:
-    """Work out a trial's figures. `epoch_samples` is the length of an epoch, where that is known."""
-    first = epochs[0]
-    restart_s = 0.0 if setting.persistent_workers else first.ready - first.start
-    epoch_s = None
-    if first.closed:
-        parts = _parts(first, first.closed, setting.round_size)
-        waits = first.waits[first.opened : first.closed]
-        note = ""
-    elif first.whole:
-        timed = epochs[1:] or epochs
-        parts = _pooled([_whole(epoch) for epoch in timed])
-        waits = [wait for epoch in timed for wait in _waits_once_ready(epoch)]
-        later = [epoch.done[-1] - epoch.start for epoch in epochs[1:]]
-        epoch_s = statistics.median(later) if later else restart_s + parts[0].seconds
-        note = (
-            f"Too small for a steady state, so timed over {plural(len(timed), 'whole epoch')} of "
-            f"{plural(first.samples[-1], 'sample')}."
+    def _is_enough(self, rows: range) -> bool:
+        parts, seconds = window_parts(self._trace, rows), self._trace.seconds_in(rows)
+        if len(parts) < 2 or self._steps_unjudged():
+            return False
+        if rows.stop == self._last_steady:
+            return seconds >= self._limits.min_s / 2
+        return seconds >= self._limits.max_s or (
+            seconds >= self._limits.min_s and relative_error(parts) <= SETTLED
         )
-    else:
-        rounds = len(first.done) // setting.round_size * setting.round_size or len(first.done)
-        parts = [_Span(first.done[rounds - 1] - first.ready, first.samples[rounds - 1])]
-        waits = _waits_once_ready(first)[:rounds]
-        note = "Had not settled: max_batches ended the trial in its warm-up; raise it."
 
-    seconds = max(sum(part.seconds for part in parts), 1e-9)
-    rate, batch_s = sum(part.samples for part in parts) / seconds, seconds / len(waits)
-    wait_fraction = min(1.0, sum(waits) / seconds)
-    if epoch_s is None and epoch_samples and rate:
-        # Each epoch waits for its first batch, but part of that wait is a round's usual share.
-        lead_s = _waits_once_ready(first)[0]
-        if not stream and (setting.persistent_workers or not setting.num_workers):
-            lead_s = min(lead_s, setting.round_size * batch_s)  # the rest was set-up that is not repeated
-        epoch_s = (
-            restart_s + epoch_samples / rate + max(0.0, lead_s - setting.round_size * batch_s * wait_fraction)
-        )
+    def _steps_unjudged(self) -> bool:
+        """Say whether some steps may yet turn out to be slow early ones."""
+        trace = self._trace
+        return len(trace) <= EARLY_STEPS and max(trace.steps(range(len(trace)))) > SLOW_S
 
-    error = _error(parts)
-    if first.closed and error > UNSETTLED:
-        doubt = f"uncertain by {error:.0%}" if len(parts) > 1 else "from one round of batches"
-        note = f"Had not settled ({doubt}); use repeats to firm it up."
-    return Metrics(
-        samples_per_s=rate,
-        batch_s=batch_s,
-        first_batch_s=max(first.waits[0] - first.held_s, 0.0),
-        epoch_s=epoch_s,
-        samples=sum(epoch.samples[-1] for epoch in epochs),
-        batches=sum(len(epoch.done) for epoch in epochs),
-        total_s=sum(epoch.done[-1] - epoch.start for epoch in epochs),
-        wait_p95_s=sorted(waits)[math.ceil(0.95 * len(waits)) - 1],
-        wait_fraction=wait_fraction,
-        epoch_samples=epoch_samples,
-        start_s=first.ready - first.start,
-        error=error,
-        note=note,
-    )
+    def _close(self, rows: range) -> None:
+        self._include_device()
+        self._trace.window, self.over = rows, True
 
+    def _end_epoch(self) -> None:
+        self._include_device()
+        self._trace.epochs[-1].whole = self._ended = True
+        self.over = self._enough_epochs()
 
-def _parts(epoch: Epoch, closed: int, round_size: int) -> list[_Span]:
-    """Cut the window into near-equal runs of whole rounds."""
-    edges = [epoch.opened - 1 + round_size * cut for cut in _cuts((closed - epoch.opened) // round_size)]
-    return [
-        _Span(epoch.done[end] - epoch.done[begin], epoch.samples[end] - epoch.samples[begin])
-        for begin, end in pairwise(edges)
-    ]
+    def _enough_epochs(self) -> bool:
+        trace, limits = self._trace, self._limits
+        if limits.max_batches and len(trace) + len(trace.rows(len(trace.epochs) - 1)) > limits.max_batches:
+            return True
+        if trace.epochs[-1].row < trace.warm_from or self._steps_unjudged():
+            return False
+        elapsed = (trace.done[-1] - trace.done[0]) / SECOND
+        if elapsed >= limits.max_s:
+            return True
+        return elapsed >= limits.min_s and relative_error(epoch_parts(trace, warm_epochs(trace))) <= SETTLED
 
-
-def _pooled(spans: Sequence[_Span]) -> list[_Span]:
-    groups = [spans[begin:end] for begin, end in pairwise(_cuts(len(spans)))]
-    return [_Span(sum(s.seconds for s in group), sum(s.samples for s in group)) for group in groups]
-
-
-def _cuts(count: int) -> list[int]:
-    parts = min(PARTS, count)
-    return [count * part // parts for part in range(parts + 1)] if parts else []
-
-
-def _whole(epoch: Epoch) -> _Span:
-    return _Span(epoch.done[-1] - epoch.ready, epoch.samples[-1])
-
-
-def _waits_once_ready(epoch: Epoch) -> list[float]:
-    return [max(0.0, epoch.waits[0] - (epoch.ready - epoch.start)), *epoch.waits[1:]]
-
-
-def _error(parts: Sequence[_Span]) -> float:
-    costs = [part.seconds / part.samples for part in parts if part.samples]
-    if len(costs) < 2 or not any(costs):
-        return math.inf
-    mean = sum(costs) / len(costs)
-    return math.sqrt(sum((cost - mean) ** 2 for cost in costs) / (len(costs) - 1) / len(costs)) / mean
+    def _include_device(self) -> None:
+        """Extend the latest batch's time by the work that is still queued on the device."""
+        before = time.perf_counter_ns()
+        self._synchronize()
+        self._trace.done[-1] += time.perf_counter_ns() - before

@@ -1,6 +1,5 @@
 """What `tune` returns, and how it reads in a cell and in a terminal."""
 
-import html
 import math
 import textwrap
 from dataclasses import dataclass
@@ -9,14 +8,14 @@ from typing import Any
 import pandas as pd
 from torch.utils.data import DataLoader
 
+from dlkit.common import cards
+from dlkit.common.cards import TEXT_WIDTH
 from dlkit.common.setting import AXES, OPTIONS, Setting
 from dlkit.common.words import duration, number, plural, size
 from dlkit.study.workload import Workload
 from dlkit.tuning.decision import CONFIDENCE, Decision, Speedup
 from dlkit.tuning.in_memory import Source, source_code
 from dlkit.tuning.snippet import Names, call_code
-
-TEXT_WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -86,21 +85,10 @@ class Advice:
         return "\n\n".join(blocks)
 
     def _repr_html_(self) -> str:
-        facts = "".join(
-            f'<div><div style="opacity:.65;font-size:.85em">{name}</div>{html.escape(value)}</div>'
-            for name, value in self._facts()
-        )
-        offer = self._offer()
-        return card(
-            self._sentence(),
-            f'<div style="display:flex;flex-wrap:wrap;gap:8px 32px;margin:10px 0">{facts}</div>'
-            + code_block(self.code)
-            + (
-                f'<div style="margin:10px 0">{html.escape(offer[0])}</div>{code_block(offer[1])}'
-                if offer
-                else ""
-            ),
-        )
+        html = cards.headline(self._sentence()) + cards.facts(self._facts()) + cards.code_block(self.code)
+        if offer := self._offer():
+            html += cards.paragraph(offer[0]) + cards.code_block(offer[1])
+        return cards.block(cards.cards(html))
 
     def _sentence(self) -> str:
         evidence = self._evidence
@@ -153,18 +141,6 @@ def tensor_loader_code(source: Source, setting: Setting, dataset: str) -> list[s
 
 def gain_text(gain: Speedup) -> str:
     return f"{gain.ratio:.2f}x ({CONFIDENCE:.0%} interval {gain.low:.2f} to {gain.high:.2f})"
-
-
-def card(headline: str, body: str) -> str:
-    """Frame a headline, which is text, and a body, which is HTML."""
-    style = "border-left:3px solid #3580dd;padding:4px 14px;margin:6px 0;max-width:760px;line-height:1.45"
-    head = f'<div style="font-weight:600;font-size:1.05em">{html.escape(headline)}</div>'
-    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{head}{body}</div>'
-
-
-def code_block(code: str) -> str:
-    style = "background:rgba(128,136,148,.12);padding:10px 12px;margin:0;border-radius:4px;user-select:all"
-    return f'<pre style="font-family:monospace;{style}">{html.escape(code)}</pre>'
 
 
 def _change(before: Setting, after: Setting) -> str:

@@ -9,12 +9,12 @@ from torch.utils.data import RandomSampler, Subset, TensorDataset, default_colla
 
 from dlkit.common.setting import Setting
 from dlkit.loading.tensors import TensorDataLoader
-from dlkit.process.job import TrialContext
+from dlkit.study.context import TrialContext
 from dlkit.study.probes import pick_keys
-from dlkit.study.trial import Loop
-from dlkit.timing import window
+from dlkit.study.trial import time_loop
 from dlkit.timing.counting import rows_in
-from dlkit.timing.window import Metrics, WindowLimits
+from dlkit.timing.trace import LoaderShape, Trace
+from dlkit.timing.window import WindowLimits
 
 READS = 8  # of each index, so that augmentation is unlikely to go unseen
 
@@ -57,16 +57,12 @@ def source_code(source: Source, dataset: str) -> str:
 
 def time_tensor_loader(
     source: Source, setting: Setting, limits: WindowLimits, context: TrialContext
-) -> Metrics:
+) -> Trace:
     """Run a trial's loop on a TensorDataLoader."""
-    setting = setting.replace(num_workers=0, pin_memory=False)
     torch.set_num_threads(setting.torch_threads)
     rows = _resolve(source, context.workload.dataset)
-    size = setting.batch_size or 1
-    loader = TensorDataLoader(rows, size, setting.shuffle, drop_last=setting.drop_last)
-    epochs = Loop(context, setting, limits, rows_in, len(loader)).run(lambda: iter(loader))
-    samples = min(loader.data_length(), len(loader) * size)
-    return window.metrics(epochs, setting, samples, stream=False)
+    loader = TensorDataLoader(rows, setting.batch_size or 1, setting.shuffle, drop_last=setting.drop_last)
+    return time_loop(lambda: loader, rows_in, LoaderShape(length=len(loader)), limits, context)
 
 
 def _resolve(source: Source, dataset: Any) -> Any:

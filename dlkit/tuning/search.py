@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import Any
 
 from dlkit.common.setting import AXES, Setting
-from dlkit.study.study import Trial
-from dlkit.timing.window import Metrics
+from dlkit.study.trial import Trial
+from dlkit.timing.metrics import Metrics
 
 GAIN = 1.04  # between two single trials, less than this is not worth following
 CLOSE = 1.12  # and a setting this near the best may yet turn out to be the best

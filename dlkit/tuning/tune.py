@@ -10,12 +10,13 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from dlkit.common import arguments
+from dlkit.common.failures import Failed, Failure
 from dlkit.common.setting import Setting
 from dlkit.process import machine
-from dlkit.process.faults import Failure
-from dlkit.process.runner import OUT_OF_TIME
-from dlkit.study.study import OnProgress, Study, Trial, open_study
+from dlkit.study.study import OnProgress, Study, open_study
 from dlkit.study.sweep import plan_for, progress_callback
+from dlkit.study.trial import Trial
+from dlkit.timing.metrics import metrics
 from dlkit.timing.window import WindowLimits
 from dlkit.tuning import decision, in_memory
 from dlkit.tuning.advice import Advice, Evidence, Side
@@ -109,7 +110,7 @@ class _Contest:
         search, base = self.search, self.search.base
         running = [s for s in (base, *search.finalists()) if search.score(search.tried.get(s)) < math.inf]
         running = list(dict.fromkeys(running))
-        found = self._study.checks.probe(partial(in_memory.find_source, base))
+        found = self._study.guards.probe(partial(in_memory.find_source, base))
         self._source = None if isinstance(found, Failure) else found
         each_s = self._left() / ROUNDS / (len(running) + 1) - TRIAL_OVERHEAD_S
         window_s = min(1.0, max(SEARCH_LIMITS.min_s, each_s))
@@ -136,9 +137,7 @@ class _Contest:
     def evidence(self) -> Evidence:
         base = self.search.base
         if not (times := self._times()):
-            why = next(
-                (" ".join(t.notes) for t in self.trials), "The budget ran out, or the run was stopped."
-            )
+            why = next((t.note for t in self.trials), "The budget ran out, or the run was stopped.")
             raise RuntimeError(f"No setting could be measured. {why}")
         choice = decision.decide(times, base, self.search.expense)
         failed = next((t for t in self.trials if t.setting == base and t.status != "ok"), None)
@@ -149,7 +148,7 @@ class _Contest:
             before=self._side(base, times, rounds),
             after=self._side(choice.setting, times, rounds),
             per_epoch=self.search.epoch_samples is not None,
-            problem=" ".join(failed.notes).strip() if failed else "",
+            problem=failed.note if failed else "",
             tensor=(self._source, tensor) if tensor and tensor.low > 1 and self._source is not None else None,
         )
 
@@ -173,7 +172,7 @@ class _Contest:
     def _measure(self, setting: Setting, limits: WindowLimits) -> Trial | None:
         started = time.monotonic()
         trial = self._study.measure(setting, sum(each.setting == setting for each in self.trials), limits)
-        if trial.notes == [OUT_OF_TIME.note()]:
+        if trial.failure and trial.failure.code is Failed.OUT_OF_TIME:
             return None
         self._took[setting] = time.monotonic() - started
         self.trials.append(trial)
@@ -188,8 +187,8 @@ class _Contest:
                 setting,
                 replace(limits, min_s=SEARCH_LIMITS.min_s),
             )
-            if not isinstance(metrics := self._study.run(job), Failure):
-                self._tensor_s.append(self.search.seconds(metrics, setting.replace(num_workers=0)))
+            if not isinstance(trace := self._study.run(job), Failure):
+                self._tensor_s.append(self.search.seconds(metrics(trace), setting.replace(num_workers=0)))
 
     def _contenders(self) -> dict[Setting, list[Trial]]:
         """Return the fresh trials, or the search's own where there was no time for two fresh rounds."""

@@ -13,6 +13,7 @@ import ipywidgets as widgets
 import pandas as pd
 
 from dlkit import plot
+from dlkit.common import cards
 from dlkit.common.setting import OPTIONS
 from dlkit.common.words import duration, plural
 from dlkit.plot import theme
@@ -278,7 +279,7 @@ class Explorer:
             return chart_bundle(_CHARTS[view](shown, metric=self._controls.metric.value))
         groups = split(shown)
         return html_bundle(
-            fragments.block(fragments.settings_table(groups), fragments.notes_table(groups, failures=False))
+            cards.block(fragments.settings_table(groups), fragments.notes_table(groups, failures=False))
         )
 
     def _best(self, shown: pd.DataFrame) -> str:
@@ -286,23 +287,21 @@ class Explorer:
         advised: Mapping[str, Advice] = {
             label: advice for label, advice in self.advice.items() if label in self._controls.dataset.value
         }
-        cards = fragments.best_settings([g for g in groups if g.records[0]["dataset"] not in advised])
+        best = fragments.best_settings([g for g in groups if g.records[0]["dataset"] not in advised])
         answers = [
-            fragments.block(f"<p><b>Find best, for {escape(label)}</b></p>") + advice._repr_html_()
+            cards.block(f"<p><b>Find best, for {escape(label)}</b></p>") + advice._repr_html_()
             for label, advice in advised.items()
         ]
-        return "".join(answers) + fragments.block(cards, fragments.notes_table(groups, failures=True))
+        return "".join(answers) + cards.block(best, fragments.notes_table(groups, failures=True))
 
     def _report_progress(self, text: str, share: float) -> None:
         self._status.value, self._bar.value = escape(text), share
 
     def _say(self, text: str) -> None:
-        self._message.value = text and fragments.block(f"<p>{escape(text)}</p>")
+        self._message.value = text and cards.block(cards.paragraph(text))
 
     def _complain(self, error: Exception) -> None:
-        self._message.value = fragments.block(
-            f'<p class="bad">{escape(f"{type(error).__name__}: {error}")}</p>'
-        )
+        self._message.value = cards.block(cards.paragraph(f"{type(error).__name__}: {error}", "bad"))
 
 
 def _button(description: str, icon: str, action: Callable[[], object], **traits: Any) -> Any:

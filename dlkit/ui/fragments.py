@@ -1,11 +1,11 @@
-"""The HTML that the explorer and the report both show. Every user's word goes through `escape`."""
+"""Results as the cards and tables that the explorer and the report both show."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from html import escape
 
+from dlkit.common.cards import cards, cell, code_block, headline, paragraph, table
 from dlkit.common.setting import OPTIONS
 from dlkit.common.words import number
-from dlkit.plot import theme
 from dlkit.plot.metrics import METRICS
 from dlkit.results.groups import Group, Record, describe
 from dlkit.tuning.snippet import loader_code
@@ -13,38 +13,10 @@ from dlkit.tuning.snippet import loader_code
 _MOST_SETTINGS_NAMED = 3
 _BEST = '<td class="words">ok&nbsp;<span class="star">★</span></td>'
 
-# Text and page colours are inherited, and the rest are translucent, to suit any theme.
-_STYLE = f"""<style>
-.dlkit {{ line-height: 1.45; overflow-wrap: anywhere; }}
-.dlkit p {{ margin: 0 0 6px; text-align: left; }}
-.dlkit .cards {{ display: flex; flex-wrap: wrap; gap: 12px; margin: 4px 0 10px; }}
-.dlkit .card {{ flex: 1 1 290px; min-width: 0; padding: 10px 14px; border: 1px solid {theme.GRID};
-  border-radius: 8px; }}
-.dlkit .card pre {{ margin: 8px 0 0; padding: 8px 10px; border-radius: 6px;
-  background: rgba(128, 136, 148, 0.12); font-size: 12px; white-space: pre-wrap; user-select: all; }}
-.dlkit .figure {{ font-size: 1.25em; font-weight: 600; }}
-.dlkit .star {{ color: {theme.BEST}; }}
-.dlkit .bad {{ color: {theme.FAILED}; }}
-.dlkit .quiet {{ opacity: 0.72; font-size: 0.92em; }}
-.dlkit .scroll {{ max-height: 420px; overflow: auto; margin-bottom: 12px; }}
-.dlkit table {{ border-collapse: collapse; table-layout: auto; width: 100%; margin: 0; font-size: 12px;
-  font-variant-numeric: tabular-nums; overflow-wrap: normal; }}
-.dlkit table th, .dlkit table td {{ padding: 4px 8px; text-align: right; max-width: none;
-  border-bottom: 1px solid {theme.GRID}; vertical-align: top; }}
-.dlkit table .words {{ text-align: left; }}
-.dlkit table td.lines {{ white-space: nowrap; }}
-.dlkit table td.long {{ min-width: 220px; overflow-wrap: anywhere; }}
-</style>"""
-
-
-def block(*parts: str) -> str:
-    """Fragments made ready to show. The `ignore` classes keep MathJax off users' dollar signs."""
-    return f'{_STYLE}<div class="dlkit tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
-
 
 def best_settings(groups: Sequence[Group]) -> str:
     """A card for each group, with its fastest setting as code."""
-    return f'<div class="cards">{"".join(_card(group) for group in groups)}</div>'
+    return cards(*map(_card, groups))
 
 
 def settings_table(groups: Sequence[Group]) -> str:
@@ -69,36 +41,22 @@ def notes_table(groups: Sequence[Group], *, failures: bool) -> str:
     return "".join(parts)
 
 
-def table(words: Iterable[str], figures: Iterable[str], rows: Iterable[str]) -> str:
-    """A table whose columns of words come before its columns of figures."""
-    head = "".join(f'<th class="words">{escape(name)}</th>' for name in words)
-    head += "".join(f"<th>{escape(name)}</th>" for name in figures)
-    body = "".join(f"<tr>{row}</tr>" for row in rows)
-    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
-
-
-def cell(value: object, classes: str = "") -> str:
-    text = "" if value is None else escape(str(value)).replace("\n", "<br>")
-    return f'<td class="{classes}">{text}</td>' if classes else f"<td>{text}</td>"
-
-
 def _card(group: Group) -> str:
     best = group.best
     if best is None:
         first = group.records[0]
-        return (
-            f'<div class="card">{_name(group)}<p class="figure">No setting can be recommended</p>'
-            f'<p><span class="bad">{first["status"]}</span> {escape(first["note"] or "")}</p></div>'
-        )
+        why = f'<p><span class="bad">{first["status"]}</span> {escape(first["note"] or "")}</p>'
+        return _name(group) + headline("No setting can be recommended") + why
     keywords = {name: best[name] for name, option in OPTIONS.items() if option.keyword}
     code = loader_code(keywords, best["torch_threads"] if "torch_threads" in group.varied else None)
     remarks = [_standing(group, best), best["note"], "Add your own sampler or collate_fn, if you have one."]
     if best["batch_size"] is None:
         remarks[-1] = "If you have a batch_sampler, put it in place of batch_size=None."
     return (
-        f'<div class="card">{_name(group)}<p class="figure"><span class="star">★</span> '
-        f"{METRICS['samples_per_s'].format(best['samples_per_s'])}</p>"
-        f'<p class="quiet">{escape(" ".join(filter(None, remarks)))}</p><pre>{escape(code)}</pre></div>'
+        _name(group)
+        + headline(METRICS["samples_per_s"].format(best["samples_per_s"]), star=True)
+        + paragraph(" ".join(filter(None, remarks)), "quiet")
+        + code_block(code)
     )
 
 

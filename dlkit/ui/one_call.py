@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dlkit import plot
+from dlkit.common import cards
 from dlkit.common.words import number
 from dlkit.process import machine
 from dlkit.results.groups import split
@@ -71,7 +72,7 @@ def _present(results: pd.DataFrame) -> None:
     if not in_notebook():
         print(text)
         return
-    html = fragments.block(fragments.settings_table(groups), fragments.notes_table(groups, failures=True))
+    html = cards.block(fragments.settings_table(groups), fragments.notes_table(groups, failures=True))
     show({"text/html": html, "text/plain": text})
     show(chart_bundle(plot.overview(results)))
 

@@ -7,6 +7,7 @@ import pandas as pd
 from plotly.offline import get_plotlyjs
 
 from dlkit import plot
+from dlkit.common import cards
 from dlkit.plot import theme
 from dlkit.results.columns import CONTEXT
 from dlkit.results.groups import split
@@ -62,7 +63,7 @@ def report(results: pd.DataFrame, path: str | os.PathLike[str]) -> None:
         "Method": _METHOD,
     }
     datasets = escape(", ".join(map(str, results["dataset"].unique())))
-    body = fragments.block(
+    body = cards.block(
         f'<h1>Data loading report</h1><p class="quiet">{datasets}</p>',
         *(f"<h2>{heading}</h2>{content}" for heading, content in sections.items() if content),
     )
@@ -73,10 +74,10 @@ def report(results: pd.DataFrame, path: str | os.PathLike[str]) -> None:
 def _conditions(results: pd.DataFrame) -> str:
     names = [*CONTEXT, "isolation", "torch_version"]
     rows = [
-        "".join(fragments.cell(value, "words") for value in values)
-        + fragments.cell(trials["run"].astype("string").str[: len("YYYY-MM-DD")].min(), "words lines")
-        + fragments.cell(len(trials))
+        "".join(cards.cell(value, "words") for value in values)
+        + cards.cell(trials["run"].astype("string").str[: len("YYYY-MM-DD")].min(), "words lines")
+        + cards.cell(len(trials))
         for values, trials in results.groupby(names, dropna=False, sort=False)
     ]
     headings = ["Dataset", "Machine", "Device", "Step", "Isolation", "torch", "Date"]
-    return fragments.table(headings, ["Trials"], rows)
+    return cards.table(headings, ["Trials"], rows)

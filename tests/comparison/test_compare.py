@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import BatchSampler
 
 from dlkit import compare, compare_samplers
-from dlkit.comparison import race
+from dlkit.comparison import rounds
 
 
 class Clock:
@@ -36,7 +36,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(race, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(rounds, "perf_counter", lambda: clock.now)
     return clock
 
 
@@ -191,6 +191,6 @@ def test_queued_gpu_work_is_finished_within_its_own_timing(monkeypatch):
         idle.append(torch.cuda.current_stream().query())
         return len(idle)
 
-    monkeypatch.setattr(race, "perf_counter", reading_the_clock)
+    monkeypatch.setattr(rounds, "perf_counter", reading_the_clock)
     compare({"products": lambda: (matrix @ matrix for _ in range(5))}, repeats=2)
     assert idle == [True] * 6

@@ -171,7 +171,7 @@ def test_the_command_counts_the_rows_that_it_really_read(path, capsys, monkeypat
 
 def test_the_command_names_a_missing_file_without_a_traceback(path):
     command = [sys.executable, "-m", "dlkit.criteo", "--file", str(path), "--batch_size", "4"]
-    run = subprocess.run(command, capture_output=True, text=True)
+    run = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert run.returncode == 2
     assert "There is no file" in run.stderr
     assert "Traceback" not in run.stderr

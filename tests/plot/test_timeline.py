@@ -1,20 +1,26 @@
-from itertools import accumulate
+import time
+from unittest import mock
 
 import pytest
 
-from dlkit import benchmark, plot
-from dlkit.timing.result import Timing
+from dlkit import benchmark, plot, raw_benchmark
 
 MS = 1_000_000
 
 
-def timing(waits_ms, *, detailed, every=1):
-    start = 10**15
-    clocks = list(accumulate((wait * MS for wait in waits_ms), initial=start))
-    count = len(waits_ms)
-    checkpoints = tuple((n, 4 * n, clocks[n]) for n in sorted({*range(1, count, every), count}))
-    durations = [wait * MS for wait in waits_ms] if detailed else None
-    return Timing(count, 4 * count, 4, start, clocks[1], clocks[-1], durations, checkpoints)
+def timing(waits_ms, *, detailed):
+    now = [10**15]
+
+    def items():
+        for wait in waits_ms:
+            now[0] += wait * MS
+            yield wait
+
+    def clock():
+        return now[0]
+
+    with mock.patch.object(time, "perf_counter_ns", clock):
+        return raw_benchmark(items(), batch_size=4, detailed_stats=detailed)
 
 
 @pytest.mark.parametrize("detailed", [False, True])
@@ -28,13 +34,13 @@ def test_the_timeline_shows_samples_waits_and_start_up(detailed):
 
 
 def test_waits_between_checkpoints_are_called_means():
-    figure = plot.timeline(timing([500, 10, 30], detailed=False, every=2))
-    assert figure.data[1].y == pytest.approx((500, 20))
+    figure = plot.timeline(timing([500] + [10, 30] * 300, detailed=False))
+    assert figure.data[1].y == pytest.approx((500, *[20] * 300))
     assert figure.layout.yaxis2.title.text == "Mean wait (ms)"
 
 
 def test_a_long_run_is_thinned_without_losing_a_stall():
-    waits = plot.timeline(timing([1] * 7777 + [900] + [1] * 9999, detailed=True, every=100)).data[1].y
+    waits = plot.timeline(timing([1] * 7777 + [900] + [1] * 9999, detailed=True)).data[1].y
     assert len(waits) == 2000
     assert max(waits) == pytest.approx(900)
 

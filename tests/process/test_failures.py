@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from functools import partial
 
 import psutil
@@ -165,12 +164,12 @@ def test_unequal_samples_point_at_collate_fn_and_batch_size_1_does_not_win(route
 
 
 @every_route
-def test_workers_that_will_not_stop_are_in_no_figure_and_do_not_hold_up_the_sweep(route):
-    started = time.monotonic()
-    row = one_row(zoo.Made(length=8), route, num_workers=2, worker_init_fn=zoo.linger, max_batches=16)
+def test_workers_that_will_not_stop_are_in_no_figure_and_do_not_hold_up_the_sweep(route, tmp_path):
+    hold = partial(zoo.linger, tmp_path / "outlived")
+    row = one_row(zoo.Made(length=8), route, num_workers=2, worker_init_fn=hold, max_batches=16)
     assert row.status == "ok"
-    assert row.samples / row.samples_per_s < 4  # torch alone waits 5 s for each
-    assert time.monotonic() - started < 55  # they would linger for 60 s
+    assert row.samples / row.samples_per_s < 5  # torch alone waits 5 s for each of them, in each epoch
+    assert not (tmp_path / "outlived").exists()
 
 
 def test_a_loader_that_ignores_its_settings_is_an_error():

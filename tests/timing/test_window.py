@@ -1,67 +1,15 @@
 """The statistics, on a simulated DataLoader and a fake clock."""
 
-import heapq
+import pickle
 import random
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dlkit.common.setting import Setting
-from dlkit.process.job import TrialContext
-from dlkit.study.trial import Loop
-from dlkit.study.workload import Workload
-from dlkit.timing import window
-from dlkit.timing.window import WindowLimits
-
-SIZE = 32
-
-
-class Simulation:
-    """Workers that take `load()` seconds a batch, fed indices in turn as torch feeds them."""
-
-    def __init__(
-        self, workers, load, *, step=lambda number: 0.0, start_s=0.3, batches=None, prefetch=2, **more
-    ):
-        self.setting = Setting(SIZE).replace(num_workers=workers, prefetch_factor=prefetch, **more)
-        self.load, self.step, self.start_s, self.batches = load, step, start_s, batches
-        self.now, self.steps, self.started = 100.0, 0, False
-        self.context = TrialContext(Workload(None, step=self.train), main_is_importable=False)
-
-    def train(self, batch):
-        self.now += self.step(self.steps)
-        self.steps += 1
-
-    def epoch(self):
-        workers = self.setting.num_workers
-        if workers and not (self.started and self.setting.persistent_workers):
-            self.started, self.now = True, self.now + self.start_s
-            self.context.workers = SimpleNamespace(status=SimpleNamespace(ready=[self.now] * workers))
-        free, ready = [self.now] * self.setting.round_size, []
-        for number in range(self.batches or 10**7):
-            while len(ready) < max(1, self.setting.backlog):
-                order = number + len(ready)
-                worker = order % self.setting.round_size
-                free[worker] = max(free[worker], self.now) + self.load()
-                heapq.heappush(ready, (order, free[worker]))
-            self.now = max(self.now, heapq.heappop(ready)[1]) + 1e-6
-            if workers:  # the next index goes out before the step
-                order = number + len(ready) + 1
-                free[order % workers] = max(free[order % workers], self.now) + self.load()
-                heapq.heappush(ready, (order, free[order % workers]))
-            yield SIZE
-
-    def metrics(self, limits=None):
-        loop = Loop(self.context, self.setting, limits or WindowLimits(), int, self.batches, lambda: self.now)
-        samples = self.batches and self.batches * SIZE
-        return window.metrics(loop.run(self.epoch), self.setting, samples, stream=False)
-
-    def real_epoch_s(self):
-        start = self.now
-        for batch in self.epoch():
-            self.train(batch)
-        return self.now - start
+from dlkit.common.caveats import Caution
+from dlkit.timing.metrics import metrics
+from tests.timing.simulation import SIZE, Simulation
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -80,12 +28,48 @@ def test_throughput_and_epoch_time_are_true_whatever_the_start_up(workers, prefe
     assert found.epoch_s == pytest.approx(true_epoch_s, rel=0.02)
     assert found.batch_s == pytest.approx((true_epoch_s - start_s * bool(workers)) / 2000, rel=0.02)
     assert found.first_batch_s == pytest.approx(start_s * bool(workers) + load, rel=0.01)
-    assert found.note == ""
+    assert found.caveat is None
 
 
-def test_the_backlog_behind_a_slow_first_step_is_not_counted():
-    found = Simulation(8, lambda: 0.064, step=lambda number: 3.0 * (number == 0), prefetch=4).metrics()
-    assert found.samples_per_s == pytest.approx(8 * SIZE / 0.064, rel=0.01)
+@pytest.mark.parametrize("slow", [[0], [1], [2], [0, 1, 2]])
+@pytest.mark.parametrize(
+    ("workers", "prefetch", "batch_s", "step_s"),
+    [(8, 4, 0.013, 0.01), (8, 4, 0.008, 0), (2, 8, 0.011, 0.01), (4, 2, 0.002, 0.01), (0, 0, 0.08, 0.01)],
+)
+def test_slow_early_steps_and_the_batches_that_pile_up_behind_them_are_in_no_figure(
+    slow, workers, prefetch, batch_s, step_s
+):
+    def step(number):
+        return 1.0 if number in slow else step_s
+
+    run = Simulation(workers, lambda: batch_s * max(1, workers), step=step, prefetch=prefetch, batches=4000)
+    found = run.metrics()
+    true_s = max(batch_s, step_s) if workers else batch_s + step_s
+    assert found.wait_fraction == pytest.approx(1 - step_s / true_s, abs=0.01)
+    assert found.epoch_s == pytest.approx(run.real_epoch_s(), rel=0.01)
+    assert found.caveat is None
+
+
+@pytest.mark.parametrize("batches", [1, 2, 12, 40])
+def test_a_small_dataset_is_timed_only_over_epochs_after_the_slow_steps(batches):
+    run = Simulation(
+        4, lambda: 0.05, step=lambda number: 2.0 if number < 3 else 0.01, batches=batches, prefetch=4
+    )
+    assert run.metrics().epoch_s == pytest.approx(run.real_epoch_s(), rel=0.02)
+
+
+def test_a_cap_that_leaves_no_room_after_a_slow_step_is_admitted():
+    run = Simulation(8, lambda: 0.104, step=lambda number: 0.01 if number else 1.0, prefetch=4)
+    assert run.metrics(max_batches=50).caveat.code is Caution.NO_WINDOW
+
+
+def test_a_trace_holds_every_batchs_times_and_gives_the_same_figures_after_pickling():
+    trace = Simulation(0, lambda: 0.03, step=lambda _: 0.01).trace()
+    rows = range(len(trace))
+    assert trace.waits(rows) == pytest.approx([0.03] * len(rows), abs=1e-5)
+    assert trace.steps(rows) == pytest.approx([0.01] * len(rows), abs=1e-5)
+    assert list(trace.samples) == [SIZE * (row + 1) for row in rows]
+    assert metrics(pickle.loads(pickle.dumps(trace))) == metrics(trace)
 
 
 def test_slow_rounds_need_only_three():
@@ -96,7 +80,7 @@ def test_noise_runs_to_the_cap_and_is_admitted():
     noise = random.Random(0)
     found = Simulation(0, lambda: noise.expovariate(50)).metrics()
     assert 1.0 < found.total_s < 1.4
-    assert found.note.startswith("Had not settled")
+    assert found.caveat.code is Caution.UNSETTLED
 
 
 def test_the_rate_counts_rare_long_waits_that_a_median_would_miss():
@@ -114,31 +98,30 @@ def test_the_wait_fraction_is_the_share_of_the_loop_without_data():
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_small_dataset_is_timed_over_whole_epochs_without_their_start_up(persistent):
-    found = Simulation(4, lambda: 0.05, start_s=0.5, batches=4, persistent_workers=persistent).metrics()
+    found = Simulation(4, lambda: 0.05, start_s=0.5, batches=4, persistent=persistent).metrics()
     assert found.samples_per_s == pytest.approx(4 * SIZE / 0.05, rel=0.01)
     assert found.epoch_s == pytest.approx(0.05 + 0.5 * (not persistent), rel=0.01)
     assert found.samples % (4 * SIZE) == 0
-    assert "whole epochs of 128 samples" in found.note
+    assert "whole epochs of 128 samples" in str(found.caveat)
 
 
 @pytest.mark.parametrize("cap", [1, 3, 4, 9, 13, 50])
 def test_max_batches_is_never_passed_and_start_up_stays_out(cap):
-    found = Simulation(4, lambda: 0.004, start_s=5).metrics(WindowLimits(max_batches=cap))
+    found = Simulation(4, lambda: 0.004, start_s=5).metrics(max_batches=cap)
     assert found.batches == cap
     assert found.samples_per_s == pytest.approx(min(cap, 4) * SIZE / 0.004, rel=0.01)
-    assert ("Had not settled" in found.note) == (cap < 16)
+    assert ("Had not settled" in str(found.caveat)) == (cap < 16)
 
 
 def test_the_device_is_synchronised_at_the_windows_edges_only():
     run = Simulation(2, lambda: 0.002)
     queued, waits = [], []
 
-    class Device(Workload):
-        def synchronize(self):
-            waits.append(len(queued))
-            run.now += 0.004 * len(queued)
-            queued.clear()
+    def synchronize():
+        waits.append(len(queued))
+        run.now += 0.004 * len(queued)
+        queued.clear()
 
-    run.context.workload = Device(None, step=queued.append)
+    run.train, run.synchronize = queued.append, synchronize
     assert run.metrics().batch_s > 0.004  # the queued work is in the figure
     assert len(waits) == 2

@@ -2,13 +2,13 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from dlkit.common.setting import Setting
 from dlkit.process.meter import Cost
-from dlkit.study.study import Trial
-from dlkit.timing.window import Metrics
+from dlkit.timing.metrics import Metrics
 from dlkit.tuning import decision
 from dlkit.tuning.search import Search, default_choices
 
@@ -25,11 +25,10 @@ def search(*, load_s, step_s, cores=2, on_cpu=False, start_s=0.01, works=lambda 
         epoch_s = BATCHES * batch_s + own_start_s * (not setting.persistent_workers)
         waits = 1 - step_s / batch_s
         metrics = Metrics(
-            32 / batch_s, batch_s, 0, epoch_s, 0, 0, 0, 0, waits, 32 * BATCHES, own_start_s, 0, ""
+            32 / batch_s, batch_s, 0, epoch_s, 0, 0, 0, 0, waits, 32 * BATCHES, own_start_s, 0, None
         )
-        return Trial(
-            setting, 0, "ok" if works(setting) else "wrong_data", [], metrics, Cost(parallel * on_cpu)
-        )
+        status = "ok" if works(setting) else "wrong_data"
+        return SimpleNamespace(setting=setting, status=status, metrics=metrics, cost=Cost(parallel * on_cpu))
 
     found = Search(BASE, default_choices(BASE, cores, pinning=False, stepping=False) | given, cores, measure)
     found.run()

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import dlkit
-from dlkit.process.job import TrialContext
+from dlkit.study.context import TrialContext
 from dlkit.study.sweep import plan_for
 from dlkit.tuning import in_memory
 from tests import zoo
@@ -95,5 +95,5 @@ class Table(zoo.Made):
 )
 def test_the_tensor_loader_is_offered_only_for_the_very_same_batches(data, code):
     checked = plan_for(data, batch_size=4)
-    source = in_memory.find_source(checked.base, TrialContext(checked.workload, main_is_importable=False))
+    source = in_memory.find_source(checked.base, TrialContext(checked.workload))
     assert (source and in_memory.source_code(source, "data")) == code

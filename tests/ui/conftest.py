@@ -116,7 +116,7 @@ def lab(browser, tmp_path_factory):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
         server.kill()
-        server.wait()
+        server.wait(60)
 
 
 def _address(server, home):

@@ -6,10 +6,13 @@ import sys
 import threading
 import time
 from types import ModuleType
+from unittest import mock
 
 import ipywidgets as widgets
 import pytest
 import torch
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -22,13 +25,29 @@ QUICK = {"batch_size": [4, 8], "num_workers": 0, "max_batches": 10, "device": "c
 
 
 class Panel:
-    """An explorer as its user sees it."""
+    """An explorer as a notebook shows it: a widget, and two outputs that are updated in place."""
 
     def __init__(self, *arguments, **options):
         self.explorer = dlkit.explore(*arguments, **options)
+        self.outputs = {}
+        shell = InteractiveShell.instance()
+        shell.display_pub.publish = self.publish
+        with mock.patch.object(
+            shell.display_formatter, "format", wraps=shell.display_formatter.format
+        ) as shown:
+            display(self.explorer)
+        (self.root,) = (call.args[0] for call in shown.mock_calls if isinstance(call.args[0], widgets.Widget))
+
+    def publish(self, data, transient=None, **_):
+        if transient:
+            self.outputs[transient["display_id"]] = data
+
+    @property
+    def chart(self):
+        return next(iter(self.outputs.values()))
 
     def widgets(self, widget=None):
-        widget = widget or self.explorer._panel
+        widget = widget or self.root
         yield widget
         for child in getattr(widget, "children", ()):
             yield from self.widgets(child)
@@ -46,10 +65,10 @@ class Panel:
 
     @property
     def answer(self):
-        return self.explorer._answer.content["text/html"]
+        return list(self.outputs.values())[1]["text/html"]
 
     def marks(self, name):
-        traces = [trace for trace in self.explorer._chart.content[CHART]["data"] if trace.get("name") == name]
+        traces = [trace for trace in self.chart[CHART]["data"] if trace.get("name") == name]
         return [list(trace["x"]) for trace in traces]
 
     def press(self, description):
@@ -60,6 +79,7 @@ class Panel:
         for thread in threading.enumerate():
             if thread.name == "dlkit explorer":
                 thread.join(120)
+                assert not thread.is_alive()
 
 
 class Slow:
@@ -72,9 +92,13 @@ class Slow:
 
 
 @pytest.fixture(autouse=True)
-def jupyter_renderer(monkeypatch, tmp_path):
+def front_end(monkeypatch, tmp_path, tmp_path_factory):
     monkeypatch.setattr("plotly.io.renderers.default", "plotly_mimetype")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path_factory.getbasetemp() / "ipython"))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # a shell replaces it
+    yield
+    InteractiveShell.clear_instance()
 
 
 @pytest.fixture
@@ -129,7 +153,7 @@ def test_in_colab_run_blocks_and_the_chart_is_a_plain_output(data, monkeypatch):
     panel.press("Run")
     assert len(panel.explorer.results) == 2
     assert "Stop" not in panel
-    assert "num_workers=0" in panel.explorer._chart.content["text/html"]
+    assert "num_workers=0" in panel.chart["text/html"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a process cannot interrupt itself alone there")
@@ -255,9 +279,9 @@ def test_results_are_explored_without_measuring():
     panel["Workers"].value = (0, 2)
     assert panel.marks("best") == [[2]]
     panel["Metric"].label = "Memory (MB)"
-    assert "Memory by workers" in panel.explorer._chart.content[CHART]["layout"]["title"]["text"]
+    assert "Memory by workers" in panel.chart[CHART]["layout"]["title"]["text"]
     panel["View"].label = "Table"
-    assert panel.explorer._chart.content["text/html"].count("<tr>") == 1 + 6
+    assert panel.chart["text/html"].count("<tr>") == 1 + 6
 
 
 def test_the_pin_memory_menu_filters_results():
@@ -272,7 +296,7 @@ def test_awkward_results_can_be_shown_in_every_view(rows):
     panel = Panel(frame(*rows))
     for view in panel["View"].options:
         panel["View"].label = view[0]
-        assert {CHART, "text/html"} & set(panel.explorer._chart.content)
+        assert {CHART, "text/html"} & set(panel.chart)
 
 
 def test_saving_writes_every_trial_and_spares_other_files(tmp_path):

@@ -74,7 +74,7 @@ def test_photographs_are_swept_from_the_sliders_and_the_chart_outlives_the_kerne
     page.wait_for_function(f"{STARRED} && {BATCH_SIZES} === '1,2'")
 
     convert = [sys.executable, "-m", "nbconvert", "--to", "html", "sweep.ipynb"]
-    subprocess.run(convert, cwd=lab.folder, check=True, capture_output=True)
+    subprocess.run(convert, cwd=lab.folder, check=True, capture_output=True, timeout=300)
     page.goto((lab.folder / "sweep.html").as_uri())
     assert page.locator(".jp-RenderedImage img").evaluate("picture => picture.naturalWidth") > 300
     assert page.get_by_text("loader = DataLoader(dataset, batch_size=").is_visible()

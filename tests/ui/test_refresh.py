@@ -21,7 +21,7 @@ go.Figure(go.Scatter(y=[1, 2]))
 def refresh(path, code):
     cell = {"cell_type": "code", "source": code, "metadata": {}, "outputs": [], "execution_count": None}
     path.write_text(json.dumps({"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 4}))
-    return subprocess.run([sys.executable, REFRESH, path], capture_output=True, text=True)
+    return subprocess.run([sys.executable, REFRESH, path], capture_output=True, text=True, timeout=300)
 
 
 @pytest.mark.browser

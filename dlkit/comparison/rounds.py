@@ -1,4 +1,4 @@
-"""Timing rival iterables in turn, at one setting."""
+"""Timing several iterables in interleaved rounds, at one point of the axes."""
 
 import math
 import random
@@ -18,8 +18,8 @@ MOST_PASSES = 1000
 
 
 @dataclass
-class Entrant:
-    """One candidate at one setting, and what is known of it so far."""
+class Candidate:
+    """One candidate at one point, and what is known of it so far."""
 
     name: str
     build: Callable[[], Iterable[object]]
@@ -29,42 +29,42 @@ class Entrant:
     passes: int = 1
 
 
-def race(entrants: Sequence[Entrant], repeats: int) -> Iterator[None]:
-    """Warm every entrant up, then time each once a round. Yields after the warm-up and after each round."""
-    for entrant in entrants:
-        seconds = _time(entrant)
-        if not entrant.failure:
-            entrant.passes = math.ceil(SHORTEST_TIMING_S / max(seconds, SHORTEST_TIMING_S / MOST_PASSES))
+def time_in_rounds(candidates: Sequence[Candidate], repeats: int) -> Iterator[None]:
+    """Warm every candidate up, then time each once a round. Yields after the warm-up and after each round."""
+    for candidate in candidates:
+        seconds = _time(candidate)
+        if not candidate.failure:
+            candidate.passes = math.ceil(SHORTEST_TIMING_S / max(seconds, SHORTEST_TIMING_S / MOST_PASSES))
     yield
-    order, rng = deque(entrants), random.Random()
+    order, rng = deque(candidates), random.Random()
     for number in range(repeats):
-        # Rotation gives everyone each place equally often; shuffling changes who follows whom.
+        # Rotation gives each candidate each place equally often; shuffling changes who follows whom.
         if number % len(order) == 0:
             rng.shuffle(order)
         order.rotate()
-        for entrant in order:
-            if not entrant.failure:
-                seconds = _time(entrant)
-                if not entrant.failure:
-                    entrant.times.append(seconds)
+        for candidate in order:
+            if not candidate.failure:
+                seconds = _time(candidate)
+                if not candidate.failure:
+                    candidate.times.append(seconds)
         yield
 
 
-def _time(entrant: Entrant) -> float:
-    """Seconds to build and drain the iterable once. A failure is recorded on the entrant."""
+def _time(candidate: Candidate) -> float:
+    """Seconds to build and drain the iterable once. A failure is recorded on the candidate."""
     try:
         _wait_for_accelerator()
         start = perf_counter()
-        for _ in range(entrant.passes):
-            items = _drain(entrant.build())
+        for _ in range(candidate.passes):
+            items = _drain(candidate.build())
         _wait_for_accelerator()
-        seconds = (perf_counter() - start) / entrant.passes
+        seconds = (perf_counter() - start) / candidate.passes
     except Exception as error:  # noqa: BLE001  (whatever a candidate raises becomes its note)
-        entrant.failure = shareable(traceback.format_exception_only(error)[-1].strip())
+        candidate.failure = shareable(traceback.format_exception_only(error)[-1].strip())
         return math.nan
-    if entrant.items and not items:
-        entrant.failure = "It was empty the second time. Make a new iterator on every call."
-    entrant.items = items
+    if candidate.items and not items:
+        candidate.failure = "It was empty the second time. Make a new iterator on every call."
+    candidate.items = items
     return seconds
 
 

@@ -1,0 +1,109 @@
+"""Reading a few samples in one process, as fingerprints."""
+
+import random
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from dlkit.checks.fingerprints import Fingerprint, fingerprint
+
+PASSES = 5  # over the same indices
+ITEMS = 4096  # read from a stream
+WATCHED_ITEMS = 32
+READ_S = 0.3
+RAISED: Fingerprint = {}  # stands for a read that raised
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one process read: each pass over the keys, or a stream's one pass."""
+
+    passes: list[list[Fingerprint]]
+    ended: bool = False  # the stream ran out
+    asked_worker_info: bool = False  # the stream called get_worker_info()
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch's CPU."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def fetch(dataset: Any, keys: Sequence[Any]) -> Any:
+    """Fetch a batch's samples by the path that a DataLoader takes."""
+    many = getattr(dataset, "__getitems__", None)
+    return many(list(keys)) if many else [dataset[key] for key in keys]
+
+
+def read_keys(keys: Sequence[Any], batched: bool, dataset: Any) -> Reading:
+    """Read the keys over and over. Global randomness is fixed for each, so augmentation repeats."""
+    deadline = time.perf_counter() + READ_S
+    passes: list[list[Fingerprint]] = []
+    with _watched():
+        while len(passes) < PASSES and (len(passes) < 2 or time.perf_counter() < deadline):
+            passes.append(read_pass(dataset, keys, batched, deadline + READ_S))
+    return Reading(passes)
+
+
+def read_stream(dataset: Any, first: list[Any] | None = None) -> Reading:
+    """Read the start of a stream, and keep its first item in `first`."""
+    prints: list[Fingerprint] = []
+
+    def read(items: Iterator[Any]) -> bool:
+        for item in items:
+            if not prints:
+                deadline.append(time.perf_counter() + READ_S)  # opening and filling a buffer come on top
+                (first if first is not None else []).append(item)
+            prints.append(fingerprint(item))
+            if len(prints) >= ITEMS or time.perf_counter() > deadline[0]:
+                return False
+        return True
+
+    deadline: list[float] = []
+    with _watched() as called:
+        stream = iter(dataset)
+        ended = read(islice(stream, WATCHED_ITEMS))
+    return Reading([prints], ended and read(stream), "get_worker_info" in called)
+
+
+def read_pass(dataset: Any, keys: Sequence[Any], batched: bool, deadline: float) -> list[Fingerprint]:
+    """Read each key once, or as many as there is time for."""
+    prints = []
+    for position, key in enumerate(keys):
+        seed_globals(position)
+        try:
+            sample = fetch(dataset, [key]) if batched else dataset[key]
+            prints.append(fingerprint(sample[0] if batched and type(sample) is list else sample))
+        except Exception:  # noqa: BLE001
+            prints.append(RAISED)  # a trial will report the error
+        if time.perf_counter() > deadline:
+            break
+    return prints
+
+
+@contextmanager
+def _watched() -> Iterator[set[str]]:
+    """In a worker, note the functions called, and pause after each seek so that a race is sure to show."""
+    called: set[str] = set()
+
+    def watch(frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            called.add(frame.f_code.co_name)
+        elif event == "c_return" and function.__name__ in ("seek", "lseek"):
+            time.sleep(random.SystemRandom().uniform(0, 0.001))
+
+    sys.setprofile(watch if get_worker_info() else None)
+    try:
+        yield called
+    finally:
+        sys.setprofile(None)

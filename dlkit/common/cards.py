@@ -1,0 +1,86 @@
+"""The HTML of every card and table. Arguments are escaped, unless their name says that they are HTML."""
+
+from collections.abc import Iterable
+from html import escape
+
+TEXT_WIDTH = 100  # of a card's plain-text form
+
+# Shared with the charts. All are of middling lightness or translucent, to suit light and dark pages.
+GRID = "rgba(128, 136, 148, 0.2)"
+ACCENT = "#3580dd"
+BEST = "#f59e0b"
+FAILED = "#e5484d"
+
+_STYLE = f"""<style>
+.dlkit {{ line-height: 1.45; overflow-wrap: anywhere; }}
+.dlkit p {{ margin: 0 0 6px; text-align: left; }}
+.dlkit .cards {{ display: flex; flex-wrap: wrap; gap: 12px; margin: 4px 0 10px; }}
+.dlkit .card {{ flex: 1 1 290px; min-width: 0; max-width: 890px; padding: 10px 14px; border: 1px solid {GRID};
+  border-radius: 8px; }}
+.dlkit .card pre {{ margin: 8px 0; padding: 8px 10px; border-radius: 6px;
+  background: rgba(128, 136, 148, 0.12); font-size: 12px; white-space: pre-wrap; user-select: all; }}
+.dlkit .card pre:last-child {{ margin-bottom: 0; }}
+.dlkit .headline {{ font-size: 1.15em; font-weight: 600; }}
+.dlkit .facts {{ display: flex; flex-wrap: wrap; gap: 6px 32px; margin: 8px 0; }}
+.dlkit .pairs {{ display: grid; grid-template-columns: max-content auto; gap: 0 14px; }}
+.dlkit .pairs > :nth-child(odd) {{ text-align: right; }}
+.dlkit .heading {{ margin-top: 10px; }}
+.dlkit .star {{ color: {BEST}; }}
+.dlkit .bad {{ color: {FAILED}; }}
+.dlkit .quiet {{ opacity: 0.72; font-size: 0.92em; }}
+.dlkit .scroll {{ max-height: 420px; overflow: auto; margin-bottom: 12px; }}
+.dlkit table {{ border-collapse: collapse; table-layout: auto; width: 100%; margin: 0; font-size: 12px;
+  font-variant-numeric: tabular-nums; overflow-wrap: normal; }}
+.dlkit table th, .dlkit table td {{ padding: 4px 8px; text-align: right; max-width: none;
+  border-bottom: 1px solid {GRID}; vertical-align: top; }}
+.dlkit table .words {{ text-align: left; }}
+.dlkit table td.lines {{ white-space: nowrap; }}
+.dlkit table td.long {{ min-width: 220px; overflow-wrap: anywhere; }}
+</style>"""
+
+
+def block(*html: str) -> str:
+    """Make fragments ready to show. The `ignore` classes keep MathJax off users' dollar signs."""
+    return f'{_STYLE}<div class="dlkit tex2jax_ignore mathjax_ignore">{"".join(html)}</div>'
+
+
+def cards(*html: str) -> str:
+    """Frame each fragment as a card, side by side where there is room."""
+    framed = "".join(f'<div class="card">{each}</div>' for each in html)
+    return f'<div class="cards">{framed}</div>'
+
+
+def paragraph(text: str, classes: str = "") -> str:
+    return f'<p class="{classes}">{escape(text)}</p>'
+
+
+def headline(text: str, *, star: bool = False) -> str:
+    mark = '<span class="star">★</span> ' if star else ""
+    return f'<p class="headline">{mark}{escape(text)}</p>'
+
+
+def heading(text: str) -> str:
+    return paragraph(text, "quiet heading")
+
+
+def facts(pairs: Iterable[tuple[str, str]]) -> str:
+    """Show figures in a row, each under its name."""
+    each = (f'<div><div class="quiet">{escape(name)}</div>{escape(value)}</div>' for name, value in pairs)
+    return f'<div class="facts">{"".join(each)}</div>'
+
+
+def code_block(code: str) -> str:
+    return f"<pre>{escape(code)}</pre>"
+
+
+def table(words: Iterable[str], figures: Iterable[str], html_rows: Iterable[str]) -> str:
+    """Make a table whose columns of words come before its columns of figures."""
+    head = "".join(f'<th class="words">{escape(name)}</th>' for name in words)
+    head += "".join(f"<th>{escape(name)}</th>" for name in figures)
+    body = "".join(f"<tr>{row}</tr>" for row in html_rows)
+    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+
+
+def cell(value: object, classes: str = "") -> str:
+    text = "" if value is None else escape(str(value)).replace("\n", "<br>")
+    return f'<td class="{classes}">{text}</td>' if classes else f"<td>{text}</td>"

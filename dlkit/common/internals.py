@@ -1,0 +1,133 @@
+"""Every private name of torch and multiprocessing that dlkit uses. None of them has a public equivalent.
+
+They are looked up on use, so that a missing one gives `find`'s message and never breaks `import dlkit`.
+"""
+
+import copy
+import multiprocessing
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+TESTED = "torch 2.7 to 2.13, with Python 3.11 to 3.13"
+
+_LOADER = "torch.utils.data.dataloader"
+_UTILS = "torch.utils.data._utils"
+_NAMES = (
+    f"{_LOADER}:DataLoader._get_iterator",
+    f"{_LOADER}:_BaseDataLoaderIter",
+    f"{_LOADER}:_MultiProcessingDataLoaderIter._try_get_data",
+    f"{_UTILS}:MP_STATUS_CHECK_INTERVAL",
+    f"{_UTILS}.signal_handling:_SIGCHLD_handler_set",
+    f"{_UTILS}.worker:ExceptionWrapper",
+    f"{_UTILS}.worker:WorkerInfo",
+    f"{_UTILS}.worker:_worker_info",
+    "multiprocessing.process:_children",
+    "multiprocessing.process:_current_process._config",
+    "multiprocessing.queues:Queue._on_queue_feeder_error",
+)
+_POSIX_NAMES = (
+    "multiprocessing.forkserver:_forkserver._preload_modules",
+    "multiprocessing.process:BaseProcess._after_fork",
+    "multiprocessing.resource_tracker:_resource_tracker",
+)
+
+
+def find(name: str) -> Any:
+    """Return the object named `module:attribute`, or say that this version lacks it."""
+    try:
+        return resolve_name(name)
+    except (AttributeError, ImportError) as error:
+        raise RuntimeError(
+            f"dlkit needs {name.replace(':', '.')}, which is missing in torch {torch.__version__} with "
+            f"Python {platform.python_version()}. It is tested on {TESTED}. "
+            "Use one of those, or update dlkit."
+        ) from error
+
+
+def require() -> None:
+    """Check in the kernel for every name that a trial's process or a worker will use."""
+    for name in _NAMES if sys.platform == "win32" else (*_NAMES, *_POSIX_NAMES):
+        find(name)
+
+
+def iterator_type() -> Any:
+    """Return the base class of what `iter(loader)` gives."""
+    return find(f"{_LOADER}:_BaseDataLoaderIter")
+
+
+def unstarted_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Copy a loader without the persistent workers that it may have."""
+    twin = copy.copy(loader)
+    twin._iterator = None
+    return twin
+
+
+def wrap_iterators(loader: DataLoader[Any], wrap: Callable[[Any], Any]) -> None:
+    """Pass each iterator that torch makes for a loader through `wrap`, before a subclass can see it."""
+    find(f"{_LOADER}:DataLoader._get_iterator")
+    start = copy.copy(loader)._get_iterator
+    vars(loader)["_get_iterator"] = lambda: wrap(start())
+
+
+@contextmanager
+def worker_timeouts(join_s: float, poll_s: float) -> Iterator[None]:
+    """Set how long torch waits for a worker to stop, and how often it looks for a dead one."""
+    utils, poll = find(_UTILS), find(f"{_LOADER}:_MultiProcessingDataLoaderIter._try_get_data")
+    before = utils.MP_STATUS_CHECK_INTERVAL, poll.__defaults__
+    utils.MP_STATUS_CHECK_INTERVAL, poll.__defaults__ = join_s, (poll_s,)
+    try:
+        yield
+    finally:
+        utils.MP_STATUS_CHECK_INTERVAL, poll.__defaults__ = before
+
+
+def on_worker_errors(raised: Callable[..., object], unsent: Callable[..., object]) -> None:
+    """In a worker, call `raised` when loading raises, and `unsent(error, batch)` when sending does."""
+    find(f"{_UTILS}.worker").ExceptionWrapper = raised
+    find("multiprocessing.queues:Queue")._on_queue_feeder_error = staticmethod(unsent)
+
+
+@contextmanager
+def as_only_worker(dataset: Any) -> Iterator[None]:
+    """Make `get_worker_info()` describe this process as a loader's only worker."""
+    worker = find(f"{_UTILS}.worker")
+    before = worker._worker_info
+    worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=dataset)
+    try:
+        yield
+    finally:
+        worker._worker_info = before
+
+
+def set_socket_folder(folder: str) -> None:
+    """Choose where multiprocessing puts the sockets of this process and its workers."""
+    find("multiprocessing.process:_current_process._config")["tempdir"] = folder
+
+
+def reset_after_fork() -> None:
+    """After `os.fork`, drop the parent's children, helper processes and SIGCHLD handler."""
+    find(f"{_UTILS}.signal_handling")._SIGCHLD_handler_set = False  # so that torch sets it again
+    process, server = find("multiprocessing.process"), find("multiprocessing.forkserver:_forkserver")
+    process._children = set()
+    process.BaseProcess._after_fork()  # so that a Manager's proxies reconnect
+    preload = server._preload_modules
+    for helper in (find("multiprocessing.resource_tracker:_resource_tracker"), server):
+        type(helper).__init__(helper)
+    multiprocessing.set_forkserver_preload(preload)
+
+
+def untyped(storage: Any) -> Any:
+    """Return a TypedStorage's bytes, without the deprecation warning of its public methods."""
+    return storage._untyped_storage
+
+
+def typed(storage: Any, dtype: torch.dtype) -> Any:
+    """Reverse `untyped`."""
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]

@@ -1,0 +1,143 @@
+"""A trial's figures, as a pure function of its trace."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from dlkit.common.caveats import Caution, Caveat
+from dlkit.timing.trace import SECOND, Trace
+
+UNSETTLED = 0.05  # a relative standard error above this gets a caveat
+PARTS = 8  # the error comes from this many equal parts of the window
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """What one trial found."""
+
+    samples_per_s: float
+    batch_s: float
+    first_batch_s: float
+    epoch_s: float | None
+    samples: int
+    batches: int
+    total_s: float
+    wait_p95_s: float
+    wait_fraction: float
+    epoch_samples: float | None
+    start_s: float  # starting the workers
+    error: float  # the relative standard error of samples_per_s
+    caveat: Caveat | None
+
+
+class Span(NamedTuple):
+    seconds: float
+    samples: int
+
+
+def metrics(trace: Trace) -> Metrics:
+    """Work out the figures from the steady window, or else from whole epochs, or else from what there is."""
+    shape, first = trace.shape, trace.epochs[0]
+    start_s = (first.ready - first.start) / SECOND
+    epoch_s, caveat = None, None
+    if trace.window:
+        parts, waits = window_parts(trace, trace.window), trace.waits(trace.window)
+        if (error := relative_error(parts)) > UNSETTLED:
+            caveat = Caution.UNSETTLED(error=error) if len(parts) > 1 else Caution.ONE_ROUND()
+    elif first.whole:
+        later = warm_epochs(trace)
+        timed = later or [len(trace.epochs) - 1]
+        parts = epoch_parts(trace, timed)
+        waits = [wait for epoch in timed for wait in _waits_once_ready(trace, epoch)]
+        epoch_s = start_s * shape.restarts + parts[0].seconds
+        if later:
+            epoch_s = statistics.median(trace.seconds_in(trace.rows(epoch)) for epoch in later)
+        caveat = Caution.WHOLE_EPOCHS(epochs=len(timed), samples=trace.samples_in(trace.rows(0)))
+        if trace.epochs[timed[0]].row < trace.warm_from:
+            caveat = Caution.NO_WINDOW()
+    else:
+        rows = range(len(trace) // shape.round_size * shape.round_size or len(trace))
+        parts = [Span(trace.seconds_in(rows) - start_s, trace.samples_in(rows))]
+        waits = _waits_once_ready(trace, 0)[: len(rows)]
+    if not first.whole and (not trace.window or trace.window.start < trace.warm_from):
+        caveat = Caution.NO_WINDOW()
+
+    seconds = max(sum(part.seconds for part in parts), 1e-9)
+    rate, batch_s = sum(part.samples for part in parts) / seconds, seconds / len(waits)
+    wait_fraction = min(1.0, sum(waits) / seconds)
+    rows = trace.rows(0)
+    length = len(rows) if first.whole else shape.length
+    epoch_samples = None if length is None else length * trace.samples_in(rows) / len(rows)
+    if epoch_s is None and epoch_samples and rate:
+        epoch_s = start_s * shape.restarts + epoch_samples / rate + _lead_s(trace, batch_s, wait_fraction)
+    return Metrics(
+        samples_per_s=rate,
+        batch_s=batch_s,
+        first_batch_s=max(trace.waits(range(1))[0] - first.held / SECOND, 0.0),
+        epoch_s=epoch_s if trace.repeatable else None,
+        samples=trace.samples[-1],
+        batches=len(trace),
+        total_s=sum(trace.seconds_in(trace.rows(epoch)) for epoch in range(len(trace.epochs))),
+        wait_p95_s=sorted(waits)[math.ceil(0.95 * len(waits)) - 1],
+        wait_fraction=wait_fraction,
+        epoch_samples=epoch_samples,
+        start_s=start_s,
+        error=relative_error(parts),
+        caveat=caveat,
+    )
+
+
+def warm_epochs(trace: Trace) -> list[int]:
+    """Return the epochs after the first that no slow early step disturbed."""
+    return [number for number, epoch in enumerate(trace.epochs) if epoch.row >= max(1, trace.warm_from)]
+
+
+def window_parts(trace: Trace, rows: range) -> list[Span]:
+    """Cut rows into near-equal runs of whole rounds."""
+    size = trace.shape.round_size
+    runs = (rows[size * begin : size * end] for begin, end in _cuts(len(rows) // size))
+    return [Span(trace.seconds_in(run), trace.samples_in(run)) for run in runs]
+
+
+def epoch_parts(trace: Trace, epochs: Sequence[int]) -> list[Span]:
+    """Group whole epochs into near-equal runs, each timed from the moment that its workers were ready."""
+    rows = [trace.rows(epoch) for epoch in epochs]
+    seconds = [
+        (trace.done[own[-1]] - trace.epochs[epoch].ready) / SECOND
+        for epoch, own in zip(epochs, rows, strict=True)
+    ]
+    return [
+        Span(sum(seconds[begin:end]), sum(map(trace.samples_in, rows[begin:end])))
+        for begin, end in _cuts(len(rows))
+    ]
+
+
+def relative_error(parts: Sequence[Span]) -> float:
+    """Return the standard error of the time a sample takes, as a share of that time."""
+    costs = [part.seconds / part.samples for part in parts if part.samples]
+    if len(costs) < 2 or not any(costs):
+        return math.inf
+    mean = sum(costs) / len(costs)
+    return math.sqrt(sum((cost - mean) ** 2 for cost in costs) / (len(costs) - 1) / len(costs)) / mean
+
+
+def _cuts(count: int) -> list[tuple[int, int]]:
+    parts = min(PARTS, count)
+    return list(pairwise(count * part // parts for part in range(parts + 1))) if parts else []
+
+
+def _lead_s(trace: Trace, batch_s: float, wait_fraction: float) -> float:
+    """Return how much longer an epoch waits for its first batch than for the first of any other round."""
+    shape, first = trace.shape, trace.epochs[0]
+    lead_s, round_s = max(0, trace.arrived[0] - first.ready) / SECOND, shape.round_size * batch_s
+    if not shape.stream and not shape.restarts:
+        lead_s = min(lead_s, round_s)  # the rest was set-up that later epochs do not repeat
+    return max(0.0, lead_s - round_s * wait_fraction)
+
+
+def _waits_once_ready(trace: Trace, epoch: int) -> list[float]:
+    rows = trace.rows(epoch)
+    return [max(0, trace.arrived[rows[0]] - trace.epochs[epoch].ready) / SECOND, *trace.waits(rows[1:])]

@@ -1,0 +1,62 @@
+"""The rules in dlkit/README.md that a reviewer could miss."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import _utils
+
+import dlkit
+
+ROOT = Path(dlkit.__file__).parent
+ORDER = "common loading timing process checks results plot study comparison tuning diagnosis ui".split()  # noqa: SIM905
+MODULES = sorted(ROOT.glob("*/*.py"))
+# Public names that only look private: those of namedtuple, IPython, and the exit that skips clean-up.
+PUBLIC = re.compile(r"_(fields|make|replace|exit|repr_\w+_)|__\w+__")
+
+
+def nodes(module):
+    return ast.walk(ast.parse(module.read_text(encoding="utf-8")))
+
+
+def imported(module):
+    for node in nodes(module):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{each.name}" for each in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+
+
+def test_imports_run_one_way():
+    assert {module.parent.name for module in MODULES} == set(ORDER)
+    backwards = [
+        (module.name, name)
+        for module in MODULES
+        for name in imported(module)
+        if name.startswith("dlkit.") and ORDER.index(name.split(".")[1]) > ORDER.index(module.parent.name)
+    ]
+    assert not backwards
+
+
+def test_processes_know_no_figure():
+    assert not [n for m in ROOT.glob("process/*.py") for n in imported(m) if n.startswith("dlkit.timing")]
+
+
+def test_other_libraries_private_names_are_in_one_file():
+    def private(module):
+        yield from (name for name in imported(module) if re.search(r"\._[^_]", name))
+        for node in nodes(module):
+            foreign = isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls")
+            if foreign and node.attr.startswith("_") and not PUBLIC.fullmatch(node.attr):
+                yield node.attr
+
+    assert [module.name for module in MODULES if any(private(module))] == ["internals.py"]
+
+
+def test_a_name_that_torch_lacks_is_reported_with_the_versions_tested(monkeypatch):
+    monkeypatch.delattr(_utils.worker, "ExceptionWrapper")
+    with pytest.raises(RuntimeError, match=r"worker\.ExceptionWrapper.*tested on torch 2\.7 to") as error:
+        dlkit.sweep(range(9), progress=False)
+    assert f"missing in torch {torch.__version__}" in str(error.value)
