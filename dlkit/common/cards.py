@@ -1,5 +1,6 @@
 """The HTML of every card and table. Arguments are escaped, unless their name says that they are HTML."""
 
+import re
 from collections.abc import Iterable
 from html import escape
 
@@ -28,6 +29,7 @@ _STYLE = f"""<style>
 .dlkit .star {{ color: {BEST}; }}
 .dlkit .bad {{ color: {FAILED}; }}
 .dlkit .quiet {{ opacity: 0.72; font-size: 0.92em; }}
+.dlkit p.remark {{ padding-left: 8px; border-left: 3px solid {GRID}; font-size: 0.92em; }}
 .dlkit .scroll {{ max-height: 420px; overflow: auto; margin-bottom: 12px; }}
 .dlkit table {{ border-collapse: collapse; table-layout: auto; width: 100%; margin: 0; font-size: 12px;
   font-variant-numeric: tabular-nums; overflow-wrap: normal; }}
@@ -66,7 +68,13 @@ def heading(text: str) -> str:
 def facts(pairs: Iterable[tuple[str, str]]) -> str:
     """Show figures in a row, each under its name."""
     each = (f'<div><div class="quiet">{escape(name)}</div>{escape(value)}</div>' for name, value in pairs)
-    return f'<div class="facts">{"".join(each)}</div>'
+    return f'<div class="facts">{html}</div>' if (html := "".join(each)) else ""
+
+
+def remarks(sentences: Iterable[str]) -> str:
+    """List caveats. What stands between backticks is shown as code."""
+    items = (re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(each)) for each in sentences)
+    return "".join(f'<p class="remark">{item}</p>' for item in items)
 
 
 def code_block(code: str) -> str:

@@ -20,6 +20,14 @@ class Caution(Enum):
     NO_WINDOW = "Had not settled: max_batches ended the trial in its warm-up; raise it."
     ONE_ROUND = "Had not settled (from one round of batches); use repeats to firm it up."
     UNSETTLED = "Had not settled (uncertain by {error:.0%}); use repeats to firm it up."
+    RARE_STALLS = (
+        "Loading stalls for {seconds:duration} once in {every:number} samples, too seldom for a trial to "
+        "average, so figures are projected from a probe of single samples."
+    )
+    COST_VARIES = (
+        "Samples cost up to {factor:number} times as much in one part of the epoch as in another, so "
+        "figures are projected from a probe across it."
+    )
     BUSY_MACHINE = "Busy machine: other programs used {cores:.1f} cores meanwhile."
     DRIFT = (
         "Drift: the first setting ran {change:number} times as fast at the end, as "
@@ -53,6 +61,59 @@ class Caution(Enum):
     VARIES_BY_WORKER = _UNCHECKED + "a sample depends on which worker reads it."
 
     LEFT_OUT = "Left out {what}. {why}"
+    PARTIAL = "Stopped early, so this is a partial answer. Run it again to the end."
+
+    ASSUMED_BATCH = (
+        "No batch size was given, so batch_size={size} was assumed. Pass yours, or your DataLoader."
+    )
+    PIN_UNMEASURED = "{why}{kept:? It is kept as you have it.}"
+    UNCONFIRMED = (
+        "These figures are predicted from single samples, as batches are too slow for a trial within "
+        "budget_s. Raise it to confirm them."
+    )
+    OWN_FAILED = "Your own setting failed. {why}"
+    OWN_PREDICTED = "Your own setting was too slow for a trial within budget_s, so its time is predicted."
+    ONE_PAIR = "Only one pair of trials fitted, so the gain has no interval. Raise budget_s for one."
+    STILL_IMPROVING = (
+        "Still improving: a setting that was not tried may be {gain:number} times as fast again. Raise "
+        "budget_s, or pass a list of higher num_workers."
+    )
+
+    NOW_COPIED = (
+        "Workers read copies of the dataset, so whatever it counts or stores as it reads stays in them."
+    )
+    NOW_PERSISTENT = (
+        "Persistent workers keep their copy of the dataset, and run worker_init_fn once. If you change the "
+        "dataset between epochs, tune with persistent_workers=False."
+    )
+    NOT_PERSISTENT = "Persistent workers were withheld: they would not see `{name}` change between epochs."
+    FROZEN_EPOCH = (
+        "Persistent workers do not see `{name}` change, so every epoch replays the first unless it is in "
+        "shared memory. Set persistent_workers=False."
+    )
+    CACHE_KEPT = (
+        "The dataset keeps a cache, so epochs after the first are faster. Each worker would have to fill a "
+        "copy of its own, and lose it on restarting, so none is advised."
+    )
+    CACHE_COPIED = (
+        "The dataset keeps a cache, and each worker fills a copy of its own{kept:?| that is lost after every "
+        "epoch}. With num_workers=0 there is one, which lasts, so later epochs may be faster that way."
+    )
+    SAME_DRAWS = (
+        "Every worker draws the same random numbers from {names}, so random choices repeat. Reseed in a "
+        "worker_init_fn from torch.utils.data.get_worker_info().seed before you use workers."
+    )
+    DRAWS_UNCHECKED = "Not checked: whether a random generator in the dataset repeats in every worker."
+    STREAM_REORDERED = (
+        "A stream's order and batches depend on the number of workers."
+        "{whole:?| Only its start was checked for repeated samples.}"
+    )
+    CHANGES_TRAINING = "Changing {names} changes training, and not only its speed."
+    NON_BLOCKING = "Pinning pays when you move batches with .to(device, non_blocking=True)."
+    MANY_WORKERS = (
+        "torch will warn that {workers} workers are more than the {cores:plural core} here. That is fine: "
+        "they take turns while others wait, and the figures allow for it."
+    )
 
     def __call__(self, **fields: Any) -> "Caveat":
         return Caveat(self, fields)

@@ -4,7 +4,7 @@ import getpass
 import platform
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,14 @@ def number(value: float) -> str:
 
 def duration(seconds: float) -> str:
     """Write a length of time in the unit that suits it."""
-    for unit, size, least in (("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1), ("ms", 1e-3, 1e-3)):
-        if seconds >= least:
-            return f"{number(seconds / size)} {unit}"
-    return f"{number(seconds * 1e6)} µs"
+    return durations([seconds])[0]
+
+
+def durations(seconds: Sequence[float]) -> list[str]:
+    """Write lengths of time in one unit, which suits the longest."""
+    units = (("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1), ("ms", 1e-3, 1e-3))
+    unit, scale = next(((unit, scale) for unit, scale, least in units if max(seconds) >= least), ("µs", 1e-6))
+    return [f"{number(each / scale)} {unit}" for each in seconds]
 
 
 def size(count: float) -> str:

@@ -19,6 +19,7 @@ from dlkit.study.context import TrialContext
 from dlkit.study.study import Study, open_study
 from dlkit.study.sweep import plan_for
 from dlkit.timing.metrics import Metrics, metrics
+from dlkit.timing.pace import Work
 from dlkit.timing.window import WindowLimits
 from dlkit.tuning import in_memory
 from dlkit.tuning.advice import tensor_loader_code
@@ -35,6 +36,7 @@ def diagnose(
     """Say where a batch's time goes at one setting, which functions cost most, and what else is wrong.
 
     Arguments are `sweep`'s, each with a single value. A setting that fails raises a RuntimeError saying why.
+    An interrupt returns what is known so far, marked as partial.
     """
     progress = sweep_arguments.pop("progress", True)
     checked = plan_for(data, step=step, **sweep_arguments)
@@ -47,6 +49,12 @@ def diagnose(
     # A bare dataset will be given workers sooner or later, so its faults with workers count too.
     bare = checked.workload.template is None and "num_workers" not in checked.axes
     bar = progress_bar(total=3, desc="diagnose", bar_format="{l_bar}{bar}| {n}/{total}", disable=not progress)
+    measurements: _Measurements | None = None
+    work: dict[str, Work] = {}
+    hotspots: list[profiling.Hotspot] = []
+    reports: list[WorkerReport] = []
+    found: list[Finding] = []
+    unfinished = [Caution.PARTIAL()]
     with bar, open_study(checked) as study:
         measurements = _Measurements(study, setting, setting.replace(num_workers=2) if bare else setting)
         work = measurements.time_stages()
@@ -54,12 +62,15 @@ def diagnose(
         hotspots = measurements.optional("the profile", partial(profiling.profile, setting)) or []
         bar.update()
         reports = measurements.watch_workers()
-        found = list(measurements.findings(reports, Names(data, checked.workload).dataset))
+        found.extend(measurements.findings(reports, Names(data, checked.workload).dataset))
+        study.raise_if_stopped()
+        unfinished.clear()
         bar.update()
-        active = min(setting.num_workers, sum(report.delivered for report in reports) or setting.num_workers)
-        table = stage_table(work, active, usable_cores())
-        return Diagnosis(table, hotspots, found, setting, measurements.metrics, measurements.caveats)
-    raise KeyboardInterrupt
+    active = min(setting.num_workers, sum(report.delivered for report in reports) or setting.num_workers)
+    table = stage_table(work, active, usable_cores())
+    if measurements is None:
+        return Diagnosis(table, [], [], setting, None, unfinished)
+    return Diagnosis(table, hotspots, found, setting, measurements.metrics, unfinished + measurements.caveats)
 
 
 class _Measurements:
@@ -75,13 +86,13 @@ class _Measurements:
         self.metrics: Metrics = trial.metrics
         self.caveats += trial.all_caveats if trial.status == "ok" else ()
 
-    def time_stages(self) -> dict[str, stages.Work]:
+    def time_stages(self) -> dict[str, Work]:
         jobs = [stages.time_loading]
         jobs += [stages.time_handover] if self._setting.num_workers else []
         jobs += (
             [stages.time_replay] if self._workload.step is not None or self._workload.device != "cpu" else []
         )
-        work: dict[str, stages.Work] = {}
+        work: dict[str, Work] = {}
         for job in jobs:
             if isinstance(result := self._run(partial(job, self._setting)), Failure):
                 raise RuntimeError(f"The stages could not be timed apart, without workers. {result}")

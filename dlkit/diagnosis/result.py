@@ -9,13 +9,13 @@ import pandas as pd
 
 from dlkit.common import cards
 from dlkit.common.cards import TEXT_WIDTH
-from dlkit.common.caveats import Caveat
+from dlkit.common.caveats import Caution, Caveat
 from dlkit.common.setting import Setting
 from dlkit.common.words import duration, number, plural
 from dlkit.diagnosis.findings import Finding
 from dlkit.diagnosis.profiling import Hotspot
-from dlkit.diagnosis.stages import Work
 from dlkit.timing.metrics import Metrics
+from dlkit.timing.pace import Work
 
 STAGES = {
     "sampler": "choosing indices",
@@ -45,14 +45,15 @@ def stage_table(work: Mapping[str, Work], workers: int, cores: int) -> pd.DataFr
         effective = max(own.seconds / workers, min(own.cpu_s, own.seconds) / cores) if shared else own.seconds
         rows.append({"stage": stage, "lane": lane, "seconds": own.seconds, "effective_s": effective})
     table = pd.DataFrame(rows)
-    return table.assign(share=table["effective_s"] / table["effective_s"].sum())
+    return table.assign(share=table["effective_s"] / (table["effective_s"].sum() or 1))
 
 
 class Diagnosis:
     """Where a batch's time goes.
 
     Attributes:
-        bottleneck: `sampler`, `fetch`, `collate`, `handover`, `transfer` or `step`.
+        bottleneck: `sampler`, `fetch`, `collate`, `handover`, `transfer` or `step`. It is `unknown` if
+            an interrupt came before the stages were timed.
         stages: Each stage's time for one batch.
         hotspots: The costliest functions inside fetch and collate.
         findings: Each fault's `check`, `evidence` and `advice`. Empty for a healthy pipeline.
@@ -64,12 +65,15 @@ class Diagnosis:
         hotspots: Sequence[Hotspot],
         findings: Sequence[Finding],
         setting: Setting,
-        metrics: Metrics,
+        metrics: Metrics | None,
         caveats: Sequence[Caveat],
     ) -> None:
         self.stages = stages
         slowest = stages[stages["lane"] == stages.groupby("lane")["effective_s"].sum().idxmax()]
         self.bottleneck = str(slowest.set_index("stage")["effective_s"].idxmax())
+        if not stages["seconds"].any():
+            self.bottleneck = "unknown"
+        self._partial = any(caveat.code is Caution.PARTIAL for caveat in caveats)
         ranked = sorted(hotspots, key=lambda hotspot: -hotspot.own_s)[:KEPT_HOTSPOTS]
         self.hotspots = pd.DataFrame(ranked, columns=[each.name for each in fields(Hotspot)])
         self.findings = pd.DataFrame(findings, columns=list(Finding._fields))
@@ -85,13 +89,14 @@ class Diagnosis:
             ),
             "\n".join(
                 ["Costliest functions, for one batch:", *(f"  {s:>9}  {f} ({w})" for s, f, w in self._top())]
-            ),
+            )
+            * bool(self._top()),
             *(
                 textwrap.fill(f"{check}: {seen} {advice}", TEXT_WIDTH)
                 for check, seen, advice in self._findings
             ),
         ]
-        return "\n\n".join(blocks if self._findings else [*blocks, "No findings."])
+        return "\n\n".join(filter(None, blocks if self._findings else [*blocks, self._nothing_found()]))
 
     def _repr_html_(self) -> str:
         hotspots = "".join(
@@ -105,10 +110,10 @@ class Diagnosis:
         parts = [
             cards.headline(self._headline()),
             cards.paragraph(" ".join(self._summary())),
-            cards.heading("Costliest functions, for one batch"),
+            cards.heading("Costliest functions, for one batch") * bool(hotspots),
             f'<div class="pairs">{hotspots}</div>',
             cards.heading("Findings"),
-            found or "None.",
+            found or self._nothing_found(),
         ]
         return cards.block(cards.cards("".join(parts)))
 
@@ -119,18 +124,29 @@ class Diagnosis:
         from dlkit.plot.stages import stage_chart
 
         display({"text/plain": repr(self), "text/html": self._repr_html_()}, raw=True)  # type: ignore[no-untyped-call]
-        if hasattr(get_ipython(), "kernel"):
+        if hasattr(get_ipython(), "kernel") and self._metrics and self.bottleneck in STAGES:
             display(stage_chart(self.stages, self.bottleneck, self._metrics.batch_s))  # type: ignore[no-untyped-call]
 
+    def _nothing_found(self) -> str:
+        return "No findings so far." if self._partial else "No findings."
+
     def _headline(self) -> str:
-        return f"The bottleneck is {STAGES[self.bottleneck]}" + (
-            "." if self.bottleneck == "step" else f" ({self.bottleneck})."
+        if self.bottleneck not in STAGES:
+            return "Partial answer. The bottleneck is not known yet."
+        return (
+            "Partial answer. " * self._partial
+            + f"The bottleneck is {STAGES[self.bottleneck]}"
+            + ("." if self.bottleneck == "step" else f" ({self.bottleneck}).")
         )
 
     def _summary(self) -> list[str]:
+        if self._metrics is None:
+            return self._caveats
         batch_s, seconds = self._metrics.batch_s, self.stages.set_index("stage")["seconds"]
         workers, rate = plural(self._setting.num_workers, "worker"), number(self._metrics.samples_per_s)
         said = [f"With {workers}, a batch takes {duration(batch_s)} ({rate} samples/s)."]
+        if self.bottleneck not in STAGES:
+            return said + self._caveats
         if not seconds["step"]:
             said.append("Pass step= to learn how much loading holds training back.")
         elif (headroom := batch_s / (seconds["step"] + seconds["transfer"])) < NO_HEADROOM:

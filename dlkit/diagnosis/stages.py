@@ -3,7 +3,6 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import count, cycle, islice
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ from dlkit.study.trial import run_trial
 from dlkit.study.workload import Workload, map_tensors
 from dlkit.timing.counting import length_of
 from dlkit.timing.metrics import metrics
+from dlkit.timing.pace import Work
 from dlkit.timing.window import WindowLimits
 
 T = TypeVar("T")
@@ -30,14 +30,6 @@ CACHED = 4
 MOST_BATCHES = 1000
 
 Runs = Callable[[str, Callable[[], Any]], Any]
-
-
-@dataclass
-class Work:
-    """The seconds that a stage takes for one batch, and how many of them are spent on the CPU."""
-
-    seconds: float = 0.0
-    cpu_s: float = 0.0
 
 
 def staged_batches(loader: DataLoader[Any], run: Runs) -> Iterator[Any]:

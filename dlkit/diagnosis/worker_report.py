@@ -4,22 +4,18 @@ import gc
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
-import torch
 from torch.utils.data import IterableDataset
 
-from dlkit.checks.fingerprints import fingerprint
 from dlkit.checks.readings import fetch
+from dlkit.checks.state import generators
 from dlkit.process import workers
-from dlkit.process.objects import walk
 
 DRAWS = 8  # samples over which the generators are watched
 GROW_S = 0.25  # for each of two periods of reading
@@ -43,7 +39,7 @@ class WorkerReport:
 def report_on_worker(keys: list[Any], batched: bool, dataset: Any) -> WorkerReport:
     """Read samples in a worker and watch it. `keys` are indices that are known to work."""
     threads = _thread_times()
-    states = _generators(dataset)
+    states = generators({"dataset": dataset})
     first = {name: state() for name, state in states.items()}
     samples = _samples(keys, batched, dataset)
     changes = dict.fromkeys(states, 0)
@@ -88,27 +84,6 @@ def _read_for(samples: Iterator[Any], seconds: float) -> int:
         if time.perf_counter() > deadline:
             break
     return count
-
-
-def _generators(dataset: Any) -> dict[str, Callable[[], bytes]]:
-    """Find the random generators that the dataset may draw from, each as a function giving its state."""
-    found: dict[str, Callable[[], Any]] = {
-        "NumPy's global generator": np.random.get_state,
-        "Python's global generator": random.getstate,
-        "torch's global generator": torch.get_rng_state,
-    }
-    for path, obj in walk({"dataset": dataset}):
-        if isinstance(obj, np.random.Generator):
-            found[f"`{path}`"] = lambda obj=obj: repr(obj.bit_generator.state)  # type: ignore[misc]
-        elif isinstance(obj, (np.random.RandomState, torch.Generator)):
-            found[f"`{path}`"] = obj.get_state
-        elif type(obj) is random.Random:
-            found[f"`{path}`"] = obj.getstate
-    return {name: partial(_digest, state) for name, state in found.items()}
-
-
-def _digest(state: Callable[[], Any]) -> bytes:
-    return b"".join(fingerprint(state()).values())
 
 
 def _private_bytes() -> int:

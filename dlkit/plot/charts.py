@@ -57,7 +57,7 @@ def _chart(results: pd.DataFrame, metric_name: str, against: str, views: Sequenc
         return theme.message(title, f"These results have no figure for {metric_name}.")
 
     if len(views) > 1 and len(groups) > _MOST_IN_OVERVIEW:
-        return _fastest_of_each(groups, metric)
+        return _recommended_of_each(groups, metric)
 
     columns = [[view(group, metric) for view in views] for group in groups]
     if all(panel.absent for column in columns for panel in column):
@@ -77,13 +77,13 @@ def _chart(results: pd.DataFrame, metric_name: str, against: str, views: Sequenc
             else:
                 shown.append(row)
         rows += _side_by_side(groups[neighbours], shown) if len(groups) > 1 else [_one_row(groups[0], shown)]
-    footnotes += [_fault(group) for group in groups if group.best is None and group.records[0]["note"]]
+    footnotes += filter(None, map(_remark, groups))
     return draw(rows, metric, title, subtitle, footnotes)
 
 
-def _fastest_of_each(groups: Sequence[Group], metric: Metric) -> go.Figure:
+def _recommended_of_each(groups: Sequence[Group], metric: Metric) -> go.Figure:
     """A bar for each group, where their panels would fill many screens."""
-    values = [group.best[metric.column] if group.best else None for group in groups]
+    values = [group.recommended[0][metric.column] if group.recommended else None for group in groups]
     places = list(range(len(groups)))
     bars = go.Bar(
         x=[(value or 0) * metric.factor for value in values],
@@ -94,7 +94,9 @@ def _fastest_of_each(groups: Sequence[Group], metric: Metric) -> go.Figure:
         hoverinfo="text",
     )
     subtitle = f"There are {len(groups)} to compare. Select up to {_MOST_IN_OVERVIEW} to see every setting."
-    layout = theme.layout(f"{metric.name} of each fastest setting", subtitle, height=130 + 32 * len(groups))
+    layout = theme.layout(
+        f"{metric.name} of each recommended setting", subtitle, height=130 + 32 * len(groups)
+    )
     names = [theme.text(group.name, _HEADING_LENGTH, lines=2) for group in groups]
     layout["xaxis"] = {"title": {"text": metric.axis_title}}
     layout["yaxis"] = {"tickvals": places, "ticktext": names, "autorange": "reversed", "showgrid": False}
@@ -125,11 +127,15 @@ def _heading(group: Group) -> str:
     return f"<b>{name}</b><br>{theme.text(panels.headline(group), _HEADING_LENGTH)}"
 
 
-def _fault(group: Group) -> str:
-    """Why a group has no best setting, for readers of a picture, who cannot hover."""
-    first = group.records[0]
-    fault = " · ".join(filter(None, [group.name, f"{first['status']}: {first['note']}"]))
-    return textwrap.shorten(fault, 3 * theme.LINE_LENGTH, placeholder=" …")
+def _remark(group: Group) -> str:
+    """The star's caveat, or why there is no star, for readers of a picture, who cannot hover."""
+    first = [*group.recommended, *group.records][0]
+    if not first["note"]:
+        return ""
+    said = f"{'★' if first['recommended'] else first['status'] + ':'} {first['note']}"
+    return textwrap.shorten(
+        " · ".join(filter(None, [group.name, said])), 3 * theme.LINE_LENGTH, placeholder=" …"
+    )
 
 
 def _attributed(groups: Sequence[Group], sentences: Sequence[str]) -> list[str]:

@@ -25,7 +25,11 @@ _MOST_ON_LINEAR_AXIS = 16
 
 # Each mark's trace name, its look, and what the footnote says of it.
 MARKS: dict[str, tuple[dict[str, Any], str]] = {
-    "best": ({"symbol": "star", "size": 17, "color": theme.BEST}, "★ fastest setting"),
+    "best": ({"symbol": "star", "size": 17, "color": theme.BEST}, "★ recommended"),
+    "tied": (
+        {"symbol": "circle-open", "size": 12, "color": theme.BEST, "line": {"width": 1.5}},
+        "○ tied with the fastest",
+    ),
     "wrong data": (
         {"symbol": "diamond-open", "size": 9, "color": theme.FAILED, "line": {"width": 1.5}},
         "◇ delivered wrong data",
@@ -33,6 +37,7 @@ MARKS: dict[str, tuple[dict[str, Any], str]] = {
     "failed": ({"symbol": "x", "size": 10, "color": theme.FAILED}, "✖ failed (hover for why)"),
     "skipped": ({"symbol": "circle-open", "size": 13, "color": theme.MUTED}, "○ skipped"),
 }
+_RANKED = ("best", "tied")  # the marks of settings that worked
 
 
 @dataclass
@@ -103,7 +108,7 @@ def by_pinning(group: Group, metric: Metric) -> Panel:
 
 def as_heatmap(group: Group, metric: Metric) -> Panel:
     sizes, counts = _values(group.records, "batch_size"), _values(group.records, "num_workers")
-    cells = _fastest(group.records, metric, "batch_size", "num_workers")
+    cells = _fastest([*group.recommended, *group.records], metric, "batch_size", "num_workers")
     rows = [[cells.get((size, count)) for size in sizes] for count in counts]
     values = [[_y(record, metric) for record in row] for row in rows]
     crowded = len(sizes) > (5 if group.name else 11)
@@ -129,11 +134,15 @@ def as_heatmap(group: Group, metric: Metric) -> Panel:
         yaxis={"title": {"text": "Workers"}, "showgrid": False, **_categories(trace["y"])},
     )
     for name, (marker, _) in MARKS.items():
-        if name != "best" and (marked := [r for r in cells.values() if _mark(r) == name]):
+        if name not in _RANKED and (marked := [r for r in cells.values() if _mark(r) == name]):
             x, y = ([_label(record[axis]) for record in marked] for axis in _TITLES)
             panel.traces.append(_markers(name, marker, x, y, [_hover(record, metric) for record in marked]))
+    if any(record["tied"] for record in cells.values()):
+        panel.footnotes.append(
+            "★ is the recommended setting, and ≈ marks those that are tied with the fastest."
+        )
     if others := _others(group):
-        panel.footnotes.append(f"Each cell is the fastest over {others}.")
+        panel.footnotes.append(f"Each cell is the recommended setting, or the fastest over {others}.")
     return panel
 
 
@@ -192,8 +201,8 @@ def _marks(group: Group, records: list[Record], metric: Metric, x: str) -> list[
     """The star, and the settings that did not work: at their figure if they have one, or on the axis."""
     spots: dict[str, dict[tuple[Any, float], list[Record]]] = {}
     for record in records:
-        if (name := _mark(record)) and (name != "best" or _sound(record, metric)):
-            value = record[metric.column] if name in ("best", "wrong data") else None
+        if (name := _mark(record)) and (name not in _RANKED or _sound(record, metric)):
+            value = record[metric.column] if name in (*_RANKED, "wrong data") else None
             spot = (_x(record, x), (value or 0) * metric.factor)
             spots.setdefault(name, {}).setdefault(spot, []).append(record)
     return [
@@ -204,7 +213,7 @@ def _marks(group: Group, records: list[Record], metric: Metric, x: str) -> list[
             [spot[1] for spot in marked],
             [_hover_many(group, here, metric) for here in marked.values()],
         )
-        for name, marked in reversed(spots.items())
+        for name, marked in sorted(spots.items(), key=lambda item: item[0] == "best")
     ]
 
 
@@ -223,8 +232,8 @@ def _markers(name: str, marker: dict[str, Any], x: list[Any], y: list[Any], hove
 
 
 def _mark(record: Record) -> str | None:
-    if record["best"]:
-        return "best"
+    if record["tied"]:
+        return "best" if record["recommended"] else "tied"
     return {"ok": None, "wrong_data": "wrong data", "skipped": "skipped"}.get(record["status"], "failed")
 
 
@@ -268,7 +277,7 @@ def _cell(record: Record | None, metric: Metric, crowded: bool) -> str:
     if value >= (1000 if crowded else 100_000):
         size, suffix = (1e6, "M") if value >= 1e6 else (1e3, "k")
         figure = number(float(f"{value / size:.{2 if crowded else 3}g}")) + suffix
-    return f"<b>★{figure}</b>" if record["best"] else figure
+    return f"<b>★{figure}</b>" if record["recommended"] else "≈" * record["tied"] + figure
 
 
 def _why_no_pairs(group: Group) -> str:
@@ -319,8 +328,9 @@ def _categories(values: Any) -> dict[str, Any]:
 
 
 def headline(group: Group) -> str:
-    """A group's best setting in a few words."""
-    if group.best is None:
+    """A group's recommended setting in a few words."""
+    if not group.recommended:
         return "No setting can be recommended"
-    speed = METRICS["samples_per_s"].format(group.best["samples_per_s"])
-    return f"Fastest: {speed} with {describe(group.best, group.naming_columns)}"
+    chosen = group.recommended[0]
+    speed = METRICS["samples_per_s"].format(chosen["samples_per_s"])
+    return f"Recommended: {speed} with {describe(chosen, group.naming_columns)}"

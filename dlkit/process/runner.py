@@ -92,7 +92,7 @@ class Runner(Generic[C]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._end_child()
+        self.end_child()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def run(self, job: Callable[[C], T], *, stall_s: float, deadline: float = math.inf) -> Outcome[T]:
@@ -111,7 +111,7 @@ class Runner(Generic[C]):
         outcome: Outcome[T] = self._watch(child, stall_s, deadline)
         failed = isinstance(outcome.result, Failure)
         if failed or not self._release(child) or self.isolation == "fork":
-            self._end_child()
+            self.end_child()
         return outcome
 
     def _write_context(self) -> None:
@@ -126,7 +126,7 @@ class Runner(Generic[C]):
                     f"The data cannot be sent to a trial's process: {error}. Open or load that on first use, "
                     "or pass isolation='none' to measure inside this process."
                 ) from error
-            self._end_child()
+            self.end_child()
             self.isolation = "fork"
 
     def _watch(self, child: launch.Child, stall_s: float, deadline: float) -> Outcome[Any]:
@@ -195,7 +195,8 @@ class Runner(Generic[C]):
             return Failed.STOPPED()
         return Failed.OUT_OF_TIME() if time.monotonic() >= deadline else None
 
-    def _end_child(self) -> None:
+    def end_child(self) -> None:
+        """End the child, if there is one. The next job starts another."""
         child, self._child = self._child, None
         if child:
             child.end()

@@ -1,5 +1,6 @@
 """The columns of the results frame, and the one way to build it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -35,7 +36,12 @@ DTYPES = {
     "step": "string",  # "none", a function's name, or a stand-in such as "0.01 s"
     "isolation": "string",
     "torch_version": "string",
+    "samples_per_s_error": "float64",
+    "ranks": "int64",
 }
+
+# The columns that format 2 added, with their values in older results.
+ADDED = {"samples_per_s_error": math.nan, "ranks": 1}
 
 STATUSES = ("ok", "skipped", "error", "crashed", "timeout", "wrong_data")
 
@@ -54,19 +60,21 @@ MEASURES = (
 
 def to_frame(rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
     """Build a results frame, with the same columns and dtypes whatever the rows hold."""
-    return pd.DataFrame(list(rows), columns=list(DTYPES)).astype(DTYPES)
+    return pd.DataFrame([ADDED | dict(row) for row in rows], columns=list(DTYPES)).astype(DTYPES)
 
 
-def check_results(results: object) -> None:
-    """Refuse anything but a results frame, which may have further columns."""
+def checked(results: object) -> pd.DataFrame:
+    """Return a results frame with today's columns and dtypes, and any of its own. Refuse anything else."""
     if not isinstance(results, pd.DataFrame):
         raise TypeError(
             f"Expected the frame that sweep() or load_results() returns, not a {type(results).__name__}."
         )
-    if missing := [name for name in DTYPES if name not in results.columns]:
+    if missing := [name for name in DTYPES if name not in results.columns and name not in ADDED]:
         raise ValueError(
             f"This frame lacks the results columns {', '.join(missing)}. Pass the frame that sweep() or "
             "load_results() returns, not a summary, a comparison or a selection of columns."
         )
     if unknown := [status for status in results["status"].unique() if str(status) not in STATUSES]:
         raise ValueError(f"{unknown[0]!r} is not a status; the statuses are {', '.join(STATUSES)}.")
+    added = {name: results[name].fillna(old) if name in results else old for name, old in ADDED.items()}
+    return results.assign(**added).astype(DTYPES)

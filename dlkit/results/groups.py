@@ -29,8 +29,13 @@ class Group:
     varied: list[str]
 
     @property
-    def best(self) -> Record | None:
-        return self.records[0] if self.records[0]["best"] else None
+    def recommended(self) -> list[Record]:
+        """None, one, or one with shuffling and then one without."""
+        return sorted((r for r in self.records if r["recommended"]), key=lambda r: not r["shuffle"])
+
+    def tied_with(self, record: Record) -> list[Record]:
+        """The settings that cannot be told from the fastest of those that shuffle as this one does."""
+        return [r for r in self.records if r["tied"] and r["shuffle"] == record["shuffle"]]
 
     @property
     def naming_columns(self) -> list[str]:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dlkit.results.columns import DTYPES, STATUSES, check_results, to_frame
+from dlkit.results.columns import ADDED, DTYPES, STATUSES, checked, to_frame
 
-FORMAT = 1
+FORMAT = 2
 # The last column, so that a row that was cut short lacks it.
 _FORMAT_COLUMN = "dlkit_format"
 _COLUMNS = {**DTYPES, _FORMAT_COLUMN: "int64"}
@@ -26,9 +26,8 @@ _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 def save_results(results: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write results to a CSV file, which is replaced whole or not at all."""
-    check_results(results)
+    table = checked(results).drop(columns=_FORMAT_COLUMN, errors="ignore")
     target = writable(path, ".csv")
-    table = results.astype(DTYPES).drop(columns=_FORMAT_COLUMN, errors="ignore")
     for name in table.select_dtypes(exclude=["number", "bool"]):
         table[name] = table[name].astype(object).map(_quote)
     table[_FORMAT_COLUMN] = FORMAT
@@ -101,9 +100,11 @@ def _load(path: Path) -> pd.DataFrame:
         versions = pd.to_numeric(cells[_FORMAT_COLUMN], errors="coerce")
         if versions.min() > FORMAT:
             raise ValueError(
-                f"{path} is in results format {versions.min():g}, and this dlkit reads format {FORMAT}. "
+                f"{path} is in results format {versions.min():g}, and this dlkit reads up to {FORMAT}. "
                 "Update dlkit from where you installed it."
             )
+        if not (cells[_FORMAT_COLUMN].str.strip().str[:1] == str(FORMAT)).any():  # format 1
+            cells = cells.assign(**{name: cells.get(name, "1" * (name == "ranks")) for name in ADDED})
     if missing := [name for name in _COLUMNS if name not in cells]:
         raise ValueError(
             f"{path} lacks the columns {', '.join(missing)}. Load a file written by save_results(), "
@@ -168,8 +169,8 @@ def _value(cell: str, name: str, decimal: str) -> object:
         if cell.lower() not in STATUSES:
             raise ValueError(f"one of {', '.join(STATUSES)}")
         return cell.lower()
-    if name == _FORMAT_COLUMN and not re.fullmatch(rf"{FORMAT}([.,]0*)?", cell):
-        raise ValueError(f"{FORMAT}, as in the other rows. Complete the row or delete it")
+    if name == _FORMAT_COLUMN and not re.fullmatch(rf"[1-{FORMAT}]([.,]0*)?", cell):
+        raise ValueError(f"1 or {FORMAT}, as in the other rows. Complete the row or delete it")
     if dtype == "string":
         return _unquote(cell) if cell or name == "note" else None
     if dtype == "bool":

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 
 from dlkit.common.failures import UNSTACKABLE_MARK
-from dlkit.results.columns import CONTEXT, DTYPES, MEASURES, SETTING, check_results
+from dlkit.results.columns import CONTEXT, DTYPES, MEASURES, SETTING, checked
+from dlkit.results.ties import mark_ties, setting_errors
 
 # A setting takes the first of these that any of its repeats had.
 _WORST_FIRST = ("wrong_data", "crashed", "timeout", "error", "ok", "skipped")
@@ -17,16 +18,16 @@ def summarize(results: pd.DataFrame) -> pd.DataFrame:
 
     Figures are medians over the `repeats` that were measured. `samples_per_s_low` and `samples_per_s_high`
     are the slowest and fastest repeat, and `spread` is their distance as a share of the median.
-    `best` marks the fastest setting that never failed or delivered wrong data.
+    `best` marks the fastest setting that never failed or delivered wrong data. `tied` marks those that
+    cannot be told from the fastest, and `recommended` the cheapest of them.
     """
     return collapse(results, "samples_per_s")
 
 
 def collapse(results: pd.DataFrame, metric: str) -> pd.DataFrame:
     """`summarize`, with the range and spread taken over `metric`."""
-    check_results(results)
     keys = [*CONTEXT, *SETTING]
-    trials = results[list(DTYPES)].astype(DTYPES).reset_index(drop=True)
+    trials = checked(results)[list(DTYPES)].reset_index(drop=True)
     setting = trials.groupby(keys, dropna=False, sort=False).ngroup()
     figures = trials[list(MEASURES)].where(trials["status"].isin(["ok", "wrong_data"]), axis=0)
     repeats = figures.groupby(setting)
@@ -54,6 +55,8 @@ def collapse(results: pd.DataFrame, metric: str) -> pd.DataFrame:
     tier = np.select([alone, sound, summary["status"].isin(["skipped"])], [3, 0, 2], default=1)
     order = np.lexsort((-summary["samples_per_s"].fillna(0), tier, context))
     best = ~context.iloc[order].duplicated().to_numpy() & (tier[order] == 0)
+    errors = setting_errors(figures["samples_per_s"], trials["samples_per_s_error"], setting)
+    summary["tied"], summary["recommended"] = mark_ties(summary[tier == 0], errors, context)
     ranked: pd.DataFrame = summary.iloc[order].reset_index(drop=True)
     ranked.insert(len(keys) + 1, "best", best)
     return ranked

@@ -20,8 +20,6 @@ from dlkit.study.probes import Survey
 T = TypeVar("T")
 
 PROBE_S = 3.0
-MOST_FORKED = 16
-MOST_SPAWNED = 3  # each of these takes seconds to start
 
 
 class Guards:
@@ -30,7 +28,10 @@ class Guards:
     def __init__(self, plan: Plan, runner: Runner[TrialContext], deadline: float) -> None:
         self._plan, self._runner, self._deadline = plan, runner, deadline
         self._verdicts: dict[tuple[str | None, int], Verdict] = {}
-        self._counts = sorted(count for count in plan.axes.get("num_workers", ()) if count > 1) or [2]
+        self.slack_s = 0.0  # allowed to a probe on top of PROBE_S, for data that is slow to start
+        self.every_count = (
+            False  # whether a map-style dataset is checked at each worker count, as a stream is
+        )
 
     @cached_property
     def survey(self) -> Survey | Failure:
@@ -64,22 +65,21 @@ class Guards:
         workers, stream = setting.num_workers, self._plan.workload.is_stream
         if workers < 1 + stream:
             return None
-        if not stream:
-            verdict = self._at(setting, 2)
-            in_any_worker = isinstance(verdict, Failure) and verdict.fields.get("in_any_worker")
-            return verdict if workers > 1 or in_any_worker else None
-        if setting.multiprocessing_context != "fork":
-            return self._at(setting, min(self._counts[-1], MOST_SPAWNED))
-        # Sharding may be right for some counts only. Counts between two with the same verdict share it.
-        low, high = (self._at(setting, min(self._counts[end], MOST_FORKED)) for end in (0, -1))
-        if isinstance(low, Failure) != isinstance(high, Failure):
-            return self._at(setting, min(workers, MOST_FORKED))
-        return high if workers >= self._counts[-1] else low
+        verdict = self._at(setting, max(2, workers) if stream or self.every_count else 2)
+        in_any_worker = isinstance(verdict, Failure) and verdict.fields.get("in_any_worker")
+        return verdict if workers > 1 or in_any_worker else None
 
-    def probe(self, job: Callable[[TrialContext], T]) -> T | Failure:
-        """Run a job that must be quick."""
-        stall_s = max(1.5, min(self._plan.stall_s, PROBE_S))
+    def probe(self, job: Callable[[TrialContext], T], seconds: float = 0) -> T | Failure:
+        """Run a job that must end soon after `seconds`."""
+        stall_s = max(1.5, min(self._plan.stall_s, PROBE_S)) + self.slack_s + seconds
         return self._runner.run(job, stall_s=stall_s, deadline=self._deadline).result
+
+    def allow_for(self, start_up_s: float) -> None:
+        """Give probes the time that a trial needed to start, and repeat a survey that lacked it."""
+        if 2 * start_up_s > max(self.slack_s, PROBE_S / 2):
+            self.slack_s = 2 * start_up_s
+            if isinstance(self.survey, Failure) and self.survey.status == "timeout":
+                del self.survey
 
     def _survey(self) -> Survey | Failure:
         batch_size = self._plan.axes.get("batch_size", [self._plan.base.batch_size])[0]

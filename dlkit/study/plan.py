@@ -30,7 +30,8 @@ class Plan:
     """A sweep's arguments, checked."""
 
     workload: Workload
-    base: Setting  # the user's own setting, with any single values applied
+    own: Setting  # the user's setting, as given
+    base: Setting  # the same with any single values applied
     axes: dict[str, list[Any]]  # as given, single values included
     label: str
     repeats: int
@@ -98,7 +99,7 @@ def make_plan(arguments: Mapping[str, Any]) -> Plan:
     axes = {name: axis_values(name, options[name]) for name in AXES if name in options}
     workload, base = split_data(arguments["data"], options)
     workload = replace(workload, step=step, device=_device(arguments["device"]), count=count)
-    pin_warning = ""
+    own, pin_warning = base, ""
     if (problem := machine.hardware().pin_problem) and any(axes.get("pin_memory", [base.pin_memory])):
         pin_warning = f"pin_memory=True was not measured, as {problem}."
         base = replace(base, pin_memory=False)
@@ -107,6 +108,7 @@ def make_plan(arguments: Mapping[str, Any]) -> Plan:
     check_with_torch(workload, base, axes)
     return Plan(
         workload,
+        own,
         base,
         axes,
         label or _label(workload.dataset),

@@ -1,10 +1,12 @@
 """Running the trials of one workload within a budget, with the guards and the data checks."""
 
 import signal
+import statistics
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import TypeVar
@@ -19,11 +21,14 @@ from dlkit.process import machine
 from dlkit.process.meter import machine_was_busy
 from dlkit.process.runner import Runner
 from dlkit.results.columns import to_frame
+from dlkit.study import sampling
 from dlkit.study.context import TrialContext
 from dlkit.study.guards import Guards
 from dlkit.study.plan import Plan
 from dlkit.study.probes import Survey
 from dlkit.study.trial import Trial, run_trial
+from dlkit.timing.costs import SLOW_OPENING_S, SampleCosts, summarize_reads
+from dlkit.timing.trace import SECOND, Trace
 from dlkit.timing.window import WindowLimits
 
 T = TypeVar("T")
@@ -42,6 +47,8 @@ class Study:
         self.plan, self.deadline = plan, deadline
         self.guards = Guards(plan, runner, deadline)
         self._runner = runner
+        self.sample_costs: SampleCosts | None = None
+        self.probed_thoroughly = self._glanced = False
         self._hung: list[Setting] = []
         self._run = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -54,6 +61,8 @@ class Study:
         job = partial(run_trial, setting, limits or WindowLimits(max_batches=self.plan.max_batches))
         outcome = self._runner.run(job, stall_s=self.plan.stall_s, deadline=self.deadline)
         found, verdict = outcome.result, None
+        if isinstance(found, Trace):
+            self.guards.allow_for(found.waits(range(1))[0])
         # Workers that race on a file may raise on what they read, and then the race is the real cause.
         if not isinstance(found, Failure) or (found.place and setting.num_workers > 1):
             verdict = self.guards.verdict(setting)
@@ -70,7 +79,31 @@ class Study:
             return Trial(setting, repeat, failure=wrong or found, caveats=caveats)
         if machine_was_busy(outcome.cost):
             caveats += (Caution.BUSY_MACHINE(cores=outcome.cost.foreign_cores),)
-        return Trial(setting, repeat, found, wrong, caveats, outcome.cost)
+        self._probe_if_needed(setting, found)
+        return Trial(setting, repeat, found, wrong, caveats, outcome.cost, self.sample_costs)
+
+    def updated(self, trial: Trial) -> Trial:
+        """Return a trial with what has since been learnt about the samples."""
+        return (
+            trial
+            if trial.sample_costs is self.sample_costs
+            else replace(trial, sample_costs=self.sample_costs)
+        )
+
+    def probe(self, job: Callable[[TrialContext], T], seconds: float = 0) -> T | None:
+        """Run a job of about `seconds` that the study can do without. None means that it failed."""
+        if self._runner.isolation == "none":  # it would open the kernel's handles and use up its streams
+            return None
+        result = self.guards.probe(job, seconds)
+        _raise_if_stopped(result)
+        return None if isinstance(result, Failure) else result
+
+    def raise_if_stopped(self) -> None:
+        _raise_if_stopped(self._runner.cut_short(self.deadline))
+
+    def forget_process(self) -> None:
+        """Have the next job run in a process that has read nothing."""
+        self._runner.end_child()
 
     def run(self, job: Callable[[TrialContext], T]) -> T | Failure:
         """Run another job on the trials' route."""
@@ -86,6 +119,24 @@ class Study:
             "torch_version": str(torch.__version__),
         }
         return to_frame(shared | trial.row() for trial in trials)
+
+    def _probe_if_needed(self, setting: Setting, trace: Trace) -> None:
+        """Look at the rest of the epoch, once, if a trial's window may be unlike it."""
+        if self.probed_thoroughly or not trace.window or self._runner.isolation == "none":
+            return
+        stalls, stream = _shows_stalls(trace), trace.shape.stream
+        if not stalls and (self._glanced or stream or setting.shuffle):
+            return
+        self._glanced, self.probed_thoroughly = True, stalls
+        limits = sampling.STREAM if stream else sampling.GLANCE
+        reads = self.guards.probe(partial(sampling.read_alone, setting, limits), 2 * limits.longest_s)
+        costs = None if isinstance(reads, Failure) else summarize_reads(reads)
+        if costs and stalls and not stream:
+            readers = setting.replace(num_workers=sampling.reader_count(setting, costs.cpu_share))
+            job = partial(sampling.read_together, readers, sampling.THOROUGH)
+            reads = self.guards.probe(job, 2 * sampling.THOROUGH.longest_s)
+            costs = costs if isinstance(reads, Failure) else summarize_reads(reads)
+        self.sample_costs = costs or self.sample_costs
 
     def _would_hang(self, setting: Setting) -> Failure | None:
         """Skip settings with the start method, and at least the workers and batch size, of a timeout."""
@@ -141,6 +192,15 @@ def _interrupt_sets(stop: threading.Event | None) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def _shows_stalls(trace: Trace) -> bool:
+    """Say whether some wait, or a stream's opening, was far longer than a round of batches usually is."""
+    rows, size = range(len(trace)), trace.shape.round_size
+    waits = trace.waits(rows)
+    waits[0] = (trace.arrived[0] - trace.epochs[0].ready) / SECOND * trace.shape.stream
+    usual_s = statistics.median(max(waits[row : row + size]) for row in rows[::size])
+    return max(waits) > SLOW_OPENING_S + 2 * usual_s
 
 
 def _raise_if_stopped(result: object) -> None:

@@ -109,7 +109,7 @@ class Sweep:
                 if on_progress and (trials[-1].status != "skipped" or len(trials) == len(self.pending)):
                     on_progress(study.frame(trials), len(trials), len(self.pending))
             _check_drift(study, trials)
-        return study.frame(trials)
+        return study.frame(map(study.updated, trials))
 
     def _measured(self, known: pd.DataFrame | None) -> set[tuple[Any, ...]]:
         if known is None or known.empty:
@@ -127,7 +127,7 @@ def _check_drift(study: Study, trials: list[Trial]) -> None:
         return
     drift = None
     for place in measured:
-        first = trials[place]
+        first = study.updated(trials[place])
         again = study.measure(first.setting, first.repeat)
         if not (first.metrics and again.metrics):
             return

@@ -1,21 +1,26 @@
 """One trial: the job that records its trace, and the result."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
-
-import torch
 
 from dlkit.common.caveats import Caveat
 from dlkit.common.failures import Failed, Failure, JobError
 from dlkit.common.setting import Setting
+from dlkit.process import machine
 from dlkit.process.meter import Cost
 from dlkit.study.context import TrialContext
-from dlkit.timing.counting import counted, length_of
+from dlkit.timing.costs import SampleCosts
+from dlkit.timing.counting import counted, draw_s, length_of
 from dlkit.timing.metrics import Metrics, metrics
+from dlkit.timing.pace import project
 from dlkit.timing.trace import LoaderShape, Trace
 from dlkit.timing.window import Loop, WindowLimits, record_window
+
+# How far the rate moves from one process to the next, for work that waits and for work that computes.
+WAITING_SPREAD, COMPUTING_SPREAD = 0.01, 0.05
 
 
 @dataclass(frozen=True)
@@ -28,10 +33,22 @@ class Trial:
     failure: Failure | None = None
     caveats: tuple[Caveat, ...] = ()
     cost: Cost = field(default_factory=Cost)
+    sample_costs: SampleCosts | None = None  # across the epoch, where they were probed
 
     @cached_property
     def metrics(self) -> Metrics | None:
-        return metrics(self.trace) if self.trace else None
+        if not self.trace:
+            return None
+        found, costs = metrics(self.trace), self.sample_costs
+        return project(found, self.trace, self.setting, costs, machine.usable_cores()) if costs else found
+
+    @property
+    def error(self) -> float | None:
+        """The relative standard error of the rate: that within the trial, and that between processes."""
+        if not self.metrics or math.isinf(self.metrics.error):
+            return None
+        busy = min(1.0, (self.cost.cpu_cores or 0) / min(self.setting.round_size, machine.usable_cores()))
+        return math.hypot(self.metrics.error, WAITING_SPREAD, COMPUTING_SPREAD * busy)
 
     @property
     def status(self) -> str:
@@ -51,9 +68,8 @@ class Trial:
     def row(self) -> dict[str, Any]:
         """Return the results columns that belong to this trial."""
         measured = vars(self.metrics) | vars(self.cost) if self.metrics else {"samples": 0, "batches": 0}
-        return (
-            measured | vars(self.setting) | {"repeat": self.repeat, "status": self.status, "note": self.note}
-        )
+        outcome = {"repeat": self.repeat, "status": self.status, "note": self.note}
+        return measured | vars(self.setting) | outcome | {"samples_per_s_error": self.error}
 
 
 def run_trial(setting: Setting, limits: WindowLimits, context: TrialContext) -> Trace:
@@ -66,7 +82,13 @@ def run_trial(setting: Setting, limits: WindowLimits, context: TrialContext) -> 
     restarts = bool(setting.num_workers) and not setting.persistent_workers
     shape = LoaderShape(setting.round_size, setting.backlog, restarts, workload.is_stream, length_of(plain))
     trace = time_loop(
-        lambda: context.iterate(loader), count, shape, limits, context, pinned=setting.pin_memory
+        lambda: context.iterate(loader),
+        count,
+        shape,
+        limits,
+        context,
+        pinned=setting.pin_memory,
+        drawn=partial(draw_s, loader),
     )
     if not trace:
         raise JobError(
@@ -87,13 +109,11 @@ def time_loop(
     context: TrialContext,
     *,
     pinned: bool = False,
+    drawn: Callable[[], float] = float,
 ) -> Trace:
     """Feed the batches of `start()` to the workload's device and step, and report the progress."""
     workload = context.workload
-    if workload.device != "cpu":
-        if (index := torch.device(workload.device).index) is not None:
-            torch.accelerator.set_device_index(index)  # for the pinning thread, and a step's own `.cuda()`
-        torch.empty(1, device=workload.device)  # keeps the device's start-up out of the figures
+    workload.open_device()
 
     def step(batch: Any) -> None:
         context.stepping = True
@@ -108,7 +128,9 @@ def time_loop(
         context.checkpoint()
 
     works = workload.step is not None or workload.device != "cpu"
-    loop = Loop(start, count, shape, step if works else None, workload.synchronize, ready_times, on_batch)
+    loop = Loop(
+        start, count, shape, step if works else None, workload.synchronize, ready_times, on_batch, drawn
+    )
     return record_window(loop, limits)
 
 

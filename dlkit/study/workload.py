@@ -41,6 +41,12 @@ class Workload:
         }
 
     @property
+    def sample_makers(self) -> dict[str, Any]:
+        """The user's objects that each worker gets a copy of."""
+        copied = ("collate_fn", "worker_init_fn")
+        return {"dataset": self.dataset, **{name: self.options.get(name) for name in copied}}
+
+    @property
     def overrides_iteration(self) -> bool:
         """Whether the user's loader is a subclass that may change its batches."""
         return self.template is not None and type(self.template).__iter__ is not DataLoader.__iter__
@@ -71,6 +77,13 @@ class Workload:
             self.step(batch)
         elif self.step:
             time.sleep(self.step)
+
+    def open_device(self) -> None:
+        """Start the device, so that its start-up is in no figure."""
+        if self.device != "cpu":
+            if (index := torch.device(self.device).index) is not None:
+                torch.accelerator.set_device_index(index)  # for the pinning thread, and a step's `.cuda()`
+            torch.empty(1, device=self.device)
 
     def transfer(self, batch: Any, *, pinned: bool) -> Any:
         """Return the batch on the device."""

@@ -1,5 +1,6 @@
 """A loader's true sample counts: indices or stream items, never shapes."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
@@ -28,6 +29,12 @@ def counted(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Callable[[Any], i
     return twin, lambda _batch: sizes.popleft() if sizes else 1
 
 
+def draw_s(loader: DataLoader[Any]) -> float:
+    """Return how long a `counted` loader's sampler took to give the first indices of its latest epoch."""
+    samplers = (loader.sampler, loader.batch_sampler)
+    return next((each.draw_s for each in samplers if isinstance(each, _CountingSampler)), 0.0)
+
+
 def rows_in(batch: Any) -> int:
     """Return the rows in a TensorDataLoader's batch."""
     first = (
@@ -51,10 +58,13 @@ class _CountingSampler:
 
     def __init__(self, sampler: Any, sizes: deque[int], *, batched: bool) -> None:
         self._sampler, self._sizes, self._batched = sampler, sizes, batched
+        self.draw_s = 0.0
 
     def __iter__(self) -> Iterator[Any]:
         self._sizes.clear()
+        started, self.draw_s = time.perf_counter(), 0.0
         for key in self._sampler:
+            self.draw_s = self.draw_s or time.perf_counter() - started
             if self._batched and not isinstance(key, Sized):
                 key = list(key)
             many = isinstance(key, (list, range)) or (

@@ -29,6 +29,7 @@ class Metrics:
     wait_fraction: float
     epoch_samples: float | None
     start_s: float  # starting the workers
+    lead_s: float  # what the wait for the first batch adds to an epoch
     error: float  # the relative standard error of samples_per_s
     caveat: Caveat | None
 
@@ -52,7 +53,9 @@ def metrics(trace: Trace) -> Metrics:
         timed = later or [len(trace.epochs) - 1]
         parts = epoch_parts(trace, timed)
         waits = [wait for epoch in timed for wait in _waits_once_ready(trace, epoch)]
-        epoch_s = start_s * shape.restarts + parts[0].seconds
+        epoch_s = (
+            start_s * shape.restarts + parts[0].seconds + min(first.draw_s, start_s) * (not shape.restarts)
+        )
         if later:
             epoch_s = statistics.median(trace.seconds_in(trace.rows(epoch)) for epoch in later)
         caveat = Caution.WHOLE_EPOCHS(epochs=len(timed), samples=trace.samples_in(trace.rows(0)))
@@ -71,8 +74,9 @@ def metrics(trace: Trace) -> Metrics:
     rows = trace.rows(0)
     length = len(rows) if first.whole else shape.length
     epoch_samples = None if length is None else length * trace.samples_in(rows) / len(rows)
+    lead_s = _lead_s(trace, batch_s, wait_fraction)
     if epoch_s is None and epoch_samples and rate:
-        epoch_s = start_s * shape.restarts + epoch_samples / rate + _lead_s(trace, batch_s, wait_fraction)
+        epoch_s = start_s * shape.restarts + epoch_samples / rate + lead_s
     return Metrics(
         samples_per_s=rate,
         batch_s=batch_s,
@@ -85,6 +89,7 @@ def metrics(trace: Trace) -> Metrics:
         wait_fraction=wait_fraction,
         epoch_samples=epoch_samples,
         start_s=start_s,
+        lead_s=lead_s,
         error=relative_error(parts),
         caveat=caveat,
     )
@@ -134,7 +139,8 @@ def _lead_s(trace: Trace, batch_s: float, wait_fraction: float) -> float:
     shape, first = trace.shape, trace.epochs[0]
     lead_s, round_s = max(0, trace.arrived[0] - first.ready) / SECOND, shape.round_size * batch_s
     if not shape.stream and not shape.restarts:
-        lead_s = min(lead_s, round_s)  # the rest was set-up that later epochs do not repeat
+        # Every epoch draws its indices. The rest was set-up that later epochs do not repeat.
+        lead_s = first.draw_s + min(max(0.0, lead_s - first.draw_s), round_s)
     return max(0.0, lead_s - round_s * wait_fraction)
 
 

@@ -29,6 +29,7 @@ class Epoch:
     start: int
     ready: int  # when the last worker had started
     held: int = 0  # how long the first worker was made to wait for the others
+    draw_s: float = 0.0  # how long the sampler took to give its first indices
     whole: bool = False
 
 

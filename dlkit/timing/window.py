@@ -1,6 +1,7 @@
 """When a trial's warm-up ends, and when it has measured enough."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ SETTLED = 0.015  # a relative standard error at which a trial may stop
 LOOK_S = 0.02  # between two evaluations of the rule
 EARLY_STEPS = 3  # these may compile, choose kernels or capture graphs
 SLOW_FACTOR, SLOW_S = 1.25, 0.02  # an early step is slow if it exceeds the fastest by both of these
+LATE_STEPS, LATE_FACTOR = 20, 10  # one more of this many is warm-up if it takes this many median steps
+WARMING = 1.03  # a window whose first half is this much slower than its second began too early
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Loop:
     synchronize: Callable[[], None] = lambda: None  # waits for the work queued on the device
     ready_times: Callable[[], Sequence[int]] = tuple  # when each worker had started
     on_batch: Callable[[], None] = lambda: None
+    draw_s: Callable[[], float] = float  # how long the sampler took to begin the epoch
 
 
 def record_window(loop: Loop, limits: WindowLimits) -> Trace:
@@ -47,8 +51,10 @@ def record_window(loop: Loop, limits: WindowLimits) -> Trace:
     while not rule.over:
         for number, batch in enumerate(recorder.record(loop.start, rule.after_batch)):
             epoch = trace.epochs[-1]
-            if not number and (ready := loop.ready_times()) and min(ready) > epoch.start:
-                epoch.ready, epoch.held = max(ready), max(ready) - ready[0]
+            if not number:
+                epoch.draw_s = loop.draw_s()
+                if (ready := loop.ready_times()) and min(ready) > epoch.start:
+                    epoch.ready, epoch.held = max(ready), max(ready) - ready[0]
             if loop.step and not rule.skipping:
                 loop.step(batch)
             loop.on_batch()
@@ -69,6 +75,8 @@ class _StopRule:
             self._last_steady = max(0, self._length - max(1, self._backlog)) // self._round * self._round
         self._edges = {self._length, limits.max_batches, self._last_steady}
         self._opened = self._look_at = self._skip_until = 0
+        self._skip_to = 0  # the batch at which the pile behind a slow step is used up
+        self._late_step_seen = self._halved = False
         self._ended = False  # the current epoch
         self.skipping = False  # batches are being taken without a step
         self.over = False
@@ -76,8 +84,10 @@ class _StopRule:
     def after_batch(self, now: int) -> bool:
         batches = len(self._trace) - self._trace.epochs[-1].row
         if len(self._trace) == EARLY_STEPS + 1:
-            self._find_slow_steps(now)
-        elif self.skipping and (batches > EARLY_STEPS + self._backlog or now >= self._skip_until):
+            steps = self._trace.steps(range(EARLY_STEPS + 1))
+            slow = [row for row in range(EARLY_STEPS) if steps[row] > SLOW_FACTOR * min(steps) + SLOW_S]
+            self._leave_out(slow, min(steps))
+        elif self.skipping and (batches >= self._skip_to or now >= self._skip_until):
             self.skipping, self._trace.warm_from = False, batches + self._round
         if batches in self._edges or (now >= self._look_at and batches % self._round == 0):
             self._look_at = now + int(LOOK_S * SECOND)
@@ -96,15 +106,13 @@ class _StopRule:
             self._end_epoch()
         self._ended = self.skipping = False
 
-    def _find_slow_steps(self, now: int) -> None:
+    def _leave_out(self, slow: list[int], usual_s: float) -> None:
         """Keep slow early steps out of the figures, along with the batches that piled up during them.
 
         A loop that steps through that pile looks well fed for long after, as workers keep adding to it. So
         it is taken without stepping, for no longer than it took to build up.
         """
         trace = self._trace
-        steps = trace.steps(range(EARLY_STEPS + 1))
-        slow = [row for row in range(EARLY_STEPS) if steps[row] > SLOW_FACTOR * min(steps) + SLOW_S]
         if not slow:
             return
         trace.warm_from, self._opened = slow[-1] + 1, 0
@@ -112,7 +120,8 @@ class _StopRule:
             trace.warm_from = len(trace) + self._backlog + self._round
             most = self._limits.max_batches or math.inf
             self.skipping = trace.warm_from + 2 * self._round <= min(self._last_steady, most)
-            self._skip_until = now + int(sum(steps[row] - min(steps) for row in slow) * SECOND)
+            excess = sum(trace.done[row] - trace.arrived[row] - int(usual_s * SECOND) for row in slow)
+            self._skip_to, self._skip_until = len(trace) + self._backlog, trace.done[-1] + excess
             if not self.skipping:  # no window fits after the pile, so nothing in this epoch is warm
                 trace.warm_from = int(min(self._length or math.inf, most))
 
@@ -130,8 +139,32 @@ class _StopRule:
             if self._is_warm():
                 self._include_device()
                 self._opened = batches
-        elif self._is_enough(rows := range(self._opened, batches)):
+        elif self._is_enough(rows := range(self._opened, batches)) and not self._reopen(rows):
             self._close(rows)
+
+    def _reopen(self, rows: range) -> bool:
+        """Begin the window later if its start was still warm-up. Each of the two signs counts only once."""
+        trace = self._trace
+        if rows.stop + len(rows) + self._backlog > min(
+            self._last_steady, self._limits.max_batches or math.inf
+        ):
+            return False
+        steps = trace.steps(range(trace.warm_from, rows.stop))
+        usual_s, slowest = statistics.median(steps), trace.warm_from + steps.index(max(steps))
+        lone = max(steps) > max(LATE_FACTOR * usual_s, trace.seconds_in(rows) / 3, self._limits.min_s / 2)
+        if lone and rows.start <= slowest < LATE_STEPS and not self._late_step_seen:
+            self._late_step_seen = True
+            self._leave_out([slowest], usual_s)
+            return True
+        costs = [part.seconds / max(1, part.samples) for part in window_parts(trace, rows)]
+        early, late = costs[: len(costs) // 2], costs[len(costs) // 2 :]
+        # Medians, so that a stall in the first half stays in the figure.
+        warming = statistics.median(early) > max(WARMING * statistics.median(late), *late)
+        if warming and len(early) > 2 and not self._halved:
+            self._halved = True
+            self._opened += len(rows) // self._round // 2 * self._round
+            return True
+        return False
 
     def _is_warm(self) -> bool:
         trace, ready = self._trace, self._trace.epochs[0].ready

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from dataclasses import dataclass
+from dataclasses import astuple
 from typing import Any
 
 import pandas as pd
@@ -11,32 +11,21 @@ from torch.utils.data import DataLoader
 from dlkit.common import cards
 from dlkit.common.cards import TEXT_WIDTH
 from dlkit.common.setting import AXES, OPTIONS, Setting
-from dlkit.common.words import duration, number, plural, size
+from dlkit.common.words import durations, number, plural, size
 from dlkit.study.workload import Workload
-from dlkit.tuning.decision import CONFIDENCE, Decision, Speedup
+from dlkit.tuning.decision import CONFIDENCE, Speedup
+from dlkit.tuning.evidence import Evidence
 from dlkit.tuning.in_memory import Source, source_code
 from dlkit.tuning.snippet import Names, call_code
 
-
-@dataclass(frozen=True)
-class Side:
-    """A setting with its seconds an epoch (or a sample) and its memory."""
-
-    setting: Setting
-    seconds: float
-    memory_mb: float
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """All that the advice rests on."""
-
-    decision: Decision
-    before: Side
-    after: Side
-    per_epoch: bool
-    problem: str  # why the user's own setting failed
-    tensor: tuple[Source, Speedup] | None  # TensorDataLoader's gain on top, where it has one
+TENSORS_LEAD = 1.5  # TensorDataLoader comes first on the card if it gains this much over the best setting
+TRAINER_NAMES = {
+    "batch_size": "per_device_train_batch_size",
+    **{
+        name: f"dataloader_{name}"
+        for name in ("num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "drop_last")
+    },
+}
 
 
 class Advice:
@@ -46,6 +35,10 @@ class Advice:
         settings: DataLoader keywords.
         torch_threads: The value for `torch.set_num_threads`.
         speedup: Over your own setting: 1 if that is kept, and NaN if it could not be measured.
+        speedup_low, speedup_high: Its 90% interval, or NaN where none was measured.
+        epoch_s: The projected epoch at the advised setting, or NaN for an unknown length.
+        caveats: What pasting changes, what was assumed, and what cut the search short.
+        training_arguments: The settings as keywords of `transformers.TrainingArguments`.
         results: Every trial, as `sweep` returns them.
     """
 
@@ -62,7 +55,14 @@ class Advice:
         if "batch_sampler" in workload.options:
             del self.settings["batch_size"]
         self.torch_threads = setting.torch_threads
-        self.speedup = evidence.decision.speedup.ratio
+        self.speedup, self.speedup_low, self.speedup_high = astuple(evidence.decision.speedup)
+        self.epoch_s = evidence.after.seconds if evidence.per_epoch else math.nan
+        self.caveats = [str(caveat) for caveat in evidence.caveats]
+        self.training_arguments: dict[str, Any] = {
+            keyword: getattr(setting, name)
+            for name, keyword in TRAINER_NAMES.items()
+            if name != "batch_size" or setting.batch_size
+        }
         self.results = results
 
     def loader(self) -> DataLoader[Any]:
@@ -78,59 +78,92 @@ class Advice:
         return self._names.loader_code(self.settings, after, threads)
 
     def __repr__(self) -> str:
-        facts = "\n".join(f"  {name:<12}{value}" for name, value in self._facts())
-        blocks = [textwrap.fill(self._sentence(), TEXT_WIDTH), facts, self.code]
-        if offer := self._offer():
-            blocks += [textwrap.fill(offer[0], TEXT_WIDTH), offer[1]]
-        return "\n\n".join(blocks)
+        blocks = []
+        for sentence, facts, caveats, code in self._sections():
+            blocks += [
+                textwrap.fill(sentence, TEXT_WIDTH),
+                "\n".join(f"  {name:<12}{value}" for name, value in facts),
+                "\n".join(textwrap.fill(f"- {each}", TEXT_WIDTH, subsequent_indent="  ") for each in caveats),
+                code,
+            ]
+        return "\n\n".join(filter(None, blocks))
 
     def _repr_html_(self) -> str:
-        html = cards.headline(self._sentence()) + cards.facts(self._facts()) + cards.code_block(self.code)
-        if offer := self._offer():
-            html += cards.paragraph(offer[0]) + cards.code_block(offer[1])
+        html = ""
+        for sentence, facts, caveats, code in self._sections():
+            html += cards.paragraph(sentence, "heading") if html else cards.headline(sentence)
+            html += cards.facts(facts) + cards.remarks(caveats) + (code and cards.code_block(code))
         return cards.block(cards.cards(html))
+
+    def _sections(self) -> list[tuple[str, list[tuple[str, str]], list[str], str]]:
+        """Return each part of the card: its sentence, figures, caveats and code."""
+        evidence = self._evidence
+        before, after = evidence.before, evidence.after
+        code = "" if before.setting == after.setting else self.code
+        mark = "Partial answer. " * evidence.partial
+        if evidence.tensor is None:
+            return [(mark + self._sentence(), self._facts(), self.caveats, code)]
+        source, gain = evidence.tensor
+        arguments = tensor_loader_code(source, after.setting, self._names.dataset)
+        lines = ["import dlkit", "", call_code(f"{self._names.target} = dlkit.TensorDataLoader", arguments)]
+        if after.setting.torch_threads != self._names.torch_threads:
+            lines[1:2] = ["import torch", "", f"torch.set_num_threads({after.setting.torch_threads})"]
+        if gain.ratio < TENSORS_LEAD:
+            offer = (
+                f"Your data is tensors in memory, and TensorDataLoader is faster still: {gain_text(gain)}."
+            )
+            return [
+                (mark + self._sentence(), self._facts(), self.caveats, code),
+                (offer, [], [], "\n".join(lines)),
+            ]
+        total = gain.ratio * (1 if math.isnan(self.speedup) else self.speedup)
+        lead = (
+            f"Use TensorDataLoader, as your data is tensors in memory: it runs {number(total)} times as fast."
+        )
+        facts = [self._pace([before.seconds, after.seconds / gain.ratio])]
+        otherwise = f"To stay with a DataLoader: {self._sentence()}"
+        return [(mark + lead, facts, [], "\n".join(lines)), (otherwise, self._facts(), self.caveats, code)]
 
     def _sentence(self) -> str:
         evidence = self._evidence
         verdict, change = evidence.decision.verdict, _change(evidence.before.setting, evidence.after.setting)
+        what = "an epoch" if evidence.per_epoch else "the loop"
+        times = f"{number(self.speedup)} times as fast"
         if verdict == "faster":
-            what = "an epoch runs" if evidence.per_epoch else "the loop runs"
-            return f"Use {change}: {what} {number(self.speedup)} times as fast."
+            tried = (self.results["num_workers"] == self.settings["num_workers"]).any()
+            return f"Use {change}: {what} {'runs' if tried else 'should run'} {times}."
+        if verdict == "asked":
+            return f"With {change}, as you asked, {what} runs {times} as what you have."
         if verdict == "cheaper":
             return f"Use {change}: it is as fast as what you have, and takes less of the machine."
         if verdict == "rescue":
-            why = f"does not work. {evidence.problem}" if evidence.problem else "was not measured in time."
-            return f"Use {change}, as your own setting {why}"
+            return f"Use {change}, as your own setting does not work."
+        if evidence.partial:
+            return "Keep what you have for now: nothing was yet shown to be faster."
         if verdict == "noisy":
             return "Too noisy to say, so keep what you have; try a larger budget_s or a quieter machine."
-        if self.results[list(OPTIONS)].drop_duplicates().shape[0] == 1:
-            return "Keep what you have: no other setting was tried; raise budget_s or widen the axes."
-        return "Keep what you have: nothing that was tried is measurably faster."
+        return "Keep what you have: no other setting is measurably faster."
 
     def _facts(self) -> list[tuple[str, str]]:
         evidence = self._evidence
         decision, sides = evidence.decision, [evidence.before, evidence.after]
-        sides = sides[1:] if sides[0] == sides[1] or math.isnan(sides[0].seconds) else sides
+        sides = sides[1:] if sides[0].setting == sides[1].setting or math.isnan(self.speedup) else sides
         facts = []
         if len(sides) == 2:
             facts.append(("Speedup", gain_text(decision.speedup)))
         elif decision.rival:
             facts.append(("Best other", gain_text(decision.rival)))
-        if evidence.per_epoch:
-            facts.append(("Epoch", " to ".join(duration(side.seconds) for side in sides)))
-        else:
-            facts.append(("Samples/s", " to ".join(number(1 / side.seconds) for side in sides)))
-        return [*facts, ("Memory", " to ".join(size(side.memory_mb * 2**20) for side in sides))]
+        if not math.isnan(evidence.after.seconds):
+            facts.append(self._pace([side.seconds for side in sides]))
+        if not any(math.isnan(side.memory_mb) for side in sides):
+            facts.append(("Memory", " to ".join(size(side.memory_mb * 2**20) for side in sides)))
+        return facts
 
-    def _offer(self) -> tuple[str, str] | None:
-        if self._evidence.tensor is None:
-            return None
-        source, gain = self._evidence.tensor
-        call = tensor_loader_code(source, self._evidence.after.setting, self._names.dataset)
-        return (
-            f"Your data is tensors in memory, and TensorDataLoader is faster still: {gain_text(gain)}.",
-            f"import dlkit\n\n{call_code(f'{self._names.target} = dlkit.TensorDataLoader', call)}",
-        )
+    def _pace(self, seconds: list[float]) -> tuple[str, str]:
+        known = [each for each in seconds if not math.isnan(each)]
+        if self._evidence.per_epoch:
+            return "Epoch", " to ".join(durations(known))
+        return "Samples/s", " to ".join(number(1 / each) for each in known)
 
 
 def tensor_loader_code(source: Source, setting: Setting, dataset: str) -> list[str]:
@@ -140,6 +173,8 @@ def tensor_loader_code(source: Source, setting: Setting, dataset: str) -> list[s
 
 
 def gain_text(gain: Speedup) -> str:
+    if math.isnan(gain.low):
+        return f"{gain.ratio:.2f}x"
     return f"{gain.ratio:.2f}x ({CONFIDENCE:.0%} interval {gain.low:.2f} to {gain.high:.2f})"
 
 
@@ -147,6 +182,8 @@ def _change(before: Setting, after: Setting) -> str:
     """Say what differs, such as "4 persistent workers and 1 torch thread"."""
     kind = "persistent worker" if after.persistent_workers else "worker"
     parts = [plural(after.num_workers, kind) if after.num_workers else "no workers"]
+    if before.persistent_workers and after.num_workers and not after.persistent_workers:
+        parts[0] += " that restart each epoch"
     if after.torch_threads != before.torch_threads:
         parts.append(plural(after.torch_threads, "torch thread"))
     usual = before.replace(num_workers=after.num_workers)

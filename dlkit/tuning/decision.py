@@ -3,81 +3,107 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean
 from typing import Any
 
 from dlkit.common.setting import Setting
 from dlkit.comparison.intervals import ratio_interval
 
 CONFIDENCE = 0.9
+LOOKS = (3, 6, 9, 12)  # the rounds after which a run may stop, fixed so that stopping cannot buy a verdict
+FALSE_GAIN = 0.05  # the accepted chance of calling an equal setting faster, over all looks and challengers
 SAME = 1.02  # settings this close count as tied, however steady their times
 TIED = 1.04  # and so do those this close that cannot be told apart
-NO_SLOWER = 0.99
+MARGIN = 1.05  # a cheaper setting must be shown to be no slower than this
 NOISY = 1.15  # a gain this large that cannot be ruled out is worth another look
-LONE_DOUBT = 1.25  # the spread that is assumed where only one pair of trials fitted the budget
+PLAIN_GAIN, PREDICTED_GAIN = 1.5, 1.2  # a gain this large in every round needs only the model's agreement
 
 Times = Mapping[Setting, Sequence[float]]
 
 
 @dataclass(frozen=True)
 class Speedup:
-    """How many times as fast one setting is as another, with its interval."""
+    """How many times as fast one setting is as another. The interval is NaN unless it was measured."""
 
     ratio: float
-    low: float
-    high: float
+    low: float = math.nan
+    high: float = math.nan
 
 
 @dataclass(frozen=True)
 class Decision:
-    """The advised setting and why: `faster`, `cheaper`, `keep`, `noisy`, or `rescue` from a failing one."""
+    """The advised setting, and why.
+
+    The verdict is `faster`, `cheaper`, `keep`, `noisy`, `asked` for a setting that the arguments fixed, or
+    `rescue` from one that fails.
+    """
 
     setting: Setting
     verdict: str
     speedup: Speedup
-    rival: Speedup | None = None  # of the best challenger, where the base is kept
+    rival: Speedup | None = None  # of the best challenger, where the user's setting is kept
 
 
-def speedup(baseline: Sequence[float], candidate: Sequence[float]) -> Speedup:
+def speedup(baseline: Sequence[float], candidate: Sequence[float], confidence: float = CONFIDENCE) -> Speedup:
     """Compare times round by round."""
     pairs = min(len(baseline), len(candidate))
     if pairs == 1:
-        ratio = baseline[0] / candidate[0]
-        return Speedup(ratio, ratio / LONE_DOUBT, ratio * LONE_DOUBT)
-    return Speedup(*ratio_interval(baseline[:pairs], candidate[:pairs], CONFIDENCE))
+        return Speedup(baseline[0] / candidate[0])
+    return Speedup(*ratio_interval(baseline[:pairs], candidate[:pairs], confidence))
 
 
 def beaten(times: Times) -> set[Setting]:
-    """Return the settings that are clearly slower than the fastest."""
-    fastest = times[min(times, key=lambda setting: geometric_mean(times[setting]))]
-    return {setting for setting, own in times.items() if speedup(own, fastest).low > SAME}
+    """Return the settings that are clearly slower than some other."""
+    return {s for s, own in times.items() if any(speedup(own, other).low > SAME for other in times.values())}
 
 
-def decide(times: Times, base: Setting, expense: Callable[[Setting], Any]) -> Decision:
-    """Choose the cheapest of the settings that tie for fastest, if it is no worse than the base."""
-    fastest = min(times, key=lambda setting: geometric_mean(times[setting]))
-    behind = {setting: speedup(own, times[fastest]) for setting, own in times.items()}
-    tied = sorted(
-        (s for s, gap in behind.items() if gap.ratio <= (TIED if gap.low <= 1 else SAME)), key=expense
-    )
-    if base not in times:
-        return Decision(tied[0], "rescue", Speedup(math.nan, math.nan, math.nan))
-    gains = {setting: speedup(times[base], own) for setting, own in times.items() if setting != base}
-    for setting in tied:
-        if setting == base:
-            break
-        gain = gains[setting]
-        if gain.low > 1 and gain.ratio > SAME:
-            return Decision(setting, "faster", gain)
-        if expense(setting)[:2] < expense(base)[:2] and gain.ratio >= NO_SLOWER and gain.high >= 1:
-            return Decision(setting, "cheaper", gain)
+def decide(
+    times: Times,
+    own: Setting,
+    expense: Callable[[Setting], Any],
+    predict: Callable[[Setting], float],
+    *,
+    may_keep: bool = True,
+) -> Decision:
+    """Choose the cheapest of the fastest settings that are shown to be no worse than the user's own."""
+    others = {setting: each for setting, each in times.items() if setting != own}
+    if own not in times:
+        return Decision(_cheapest_tied(others, expense), "rescue", Speedup(math.nan))
+    gains = {setting: speedup(times[own], each) for setting, each in others.items()}
+    strict = 1 - 2 * FALSE_GAIN / (max(1, len(others)) * len(LOOKS))
+
+    def is_faster(setting: Setting) -> bool:
+        least = min(old / new for old, new in zip(times[own], times[setting], strict=False))
+        plain = least > PLAIN_GAIN and predict(own) > PREDICTED_GAIN * predict(setting)
+        return plain or (gains[setting].ratio > TIED and speedup(times[own], times[setting], strict).low > 1)
+
+    if proven := {setting: each for setting, each in others.items() if is_faster(setting)}:
+        chosen = _cheapest_tied(proven, expense)
+        return Decision(chosen, "faster", gains[chosen])
+    if others and not may_keep:
+        chosen = _cheapest_tied(others, expense)
+        return Decision(chosen, "asked", gains[chosen])
+    cheaper = [s for s in others if expense(s)[:2] < expense(own)[:2] and gains[s].ratio * SAME >= 1]
+    if safe := [setting for setting in cheaper if gains[setting].low * MARGIN > 1]:
+        chosen = min(safe, key=expense)
+        return Decision(chosen, "cheaper", gains[chosen])
     rival = max(gains.values(), key=lambda gain: gain.ratio, default=None)
-    noisy = rival is not None and (base not in tied or rival.high > NOISY)
-    return Decision(base, "noisy" if noisy else "keep", Speedup(1.0, 1.0, 1.0), rival)
+    noisy = any(gain.ratio > TIED or gain.high > NOISY for gain in gains.values())
+    return Decision(own, "noisy" if noisy else "keep", Speedup(1.0), rival)
 
 
-def is_settled(times: Times, decision: Decision) -> bool:
-    """Say whether more rounds are unlikely to change the decision by more than a tie."""
-    others = (own for setting, own in times.items() if setting != decision.setting)
-    chosen = times[decision.setting]
-    return decision.verdict != "noisy" and all(speedup(chosen, own).high < TIED for own in others)
+def is_clear(times: Times, decision: Decision) -> bool:
+    """Say whether more rounds are unlikely to change the answer or its gain by much."""
+    chosen, gain = times[decision.setting], decision.speedup
+    rivals = [speedup(chosen, each) for setting, each in times.items() if setting != decision.setting]
+    no_better = all(rival.high < (NOISY if rival.ratio <= SAME else MARGIN) for rival in rivals)
+    return decision.verdict != "noisy" and no_better and not gain.high > NOISY**2 * gain.ratio
+
+
+def _cheapest_tied(times: Times, expense: Callable[[Setting], Any]) -> Setting:
+    def lag(setting: Setting) -> Speedup:
+        return max((speedup(times[setting], other) for other in times.values()), key=lambda gap: gap.ratio)
+
+    lags = {setting: lag(setting) for setting in times}
+    least = min(gap.ratio for gap in lags.values())
+    tied = [s for s, gap in lags.items() if gap.ratio <= max(least, SAME if gap.low > 1 else TIED)]
+    return min(tied, key=expense)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,13 +22,21 @@ class _Code(str):
         return str(self)
 
 
+def blank(name: str) -> str:
+    """Stand in for an object that the user has no variable for, in a way that cannot run by mistake."""
+    return f"YOUR_{name.upper()}"
+
+
+NO_DATASET = blank("dataset")
+
+
 def loader_code(
     settings: Mapping[str, object],
     torch_threads: int | None = None,
-    dataset: str = "dataset",
+    dataset: str = NO_DATASET,
     target: str = "loader",
 ) -> str:
-    """Write a DataLoader call on the variable `dataset`, leaving out the keywords at their defaults."""
+    """Write a DataLoader call on the expression `dataset`, leaving out the keywords at their defaults."""
     shown = ("batch_size", "num_workers")
     usual = {name: option.usual for name, option in OPTIONS.items() if name not in shown}
     parts = [
@@ -38,6 +47,8 @@ def loader_code(
     lines = ["from torch.utils.data import DataLoader", ""]
     if torch_threads is not None:
         lines = ["import torch", *lines, f"torch.set_num_threads({torch_threads})"]
+    if dataset.startswith("dlkit."):
+        lines.insert(0, "import dlkit")
     return "\n".join([*lines, call_code(f"{target} = DataLoader", [dataset, *parts])])
 
 
@@ -50,19 +61,21 @@ def call_code(head: str, parts: list[str]) -> str:
 class Names:
     """How the caller's code refers to its loader and that loader's parts, so that a snippet runs there."""
 
-    def __init__(self, data: Any, workload: Workload) -> None:
+    def __init__(self, data: Any, workload: Workload, path: str | os.PathLike[str] | None = None) -> None:
+        """`path` is what the data was opened from, if the caller gave that and not the data."""
         own = _variable(data) if workload.template is not None else None
         self.target = own or "loader"
         self.torch_threads = torch.get_num_threads()
         self._subclass = type(workload.template).__name__ if workload.overrides_iteration else ""
 
         def refer(name: str, value: Any) -> _Code:
-            if own and getattr(data, name) is value:
+            if own and getattr(data, name, None) is value:
                 return _Code(f"{own}.{name}")
-            inside = workload.template is not None and getattr(data, name) is value
-            return _Code(_variable(value) or (f"loader.{name}" if inside else name))
+            return _Code(_variable(value) or blank(name))
 
         self.dataset = refer("dataset", workload.dataset)
+        if path is not None:
+            self.dataset = _Code(f"dlkit.open_dataset({_variable(path) or repr(os.fspath(path))})")
         self._options = {
             name: value if isinstance(value, (int, float, str)) else refer(name, value)
             for name, value in workload.options.items()
@@ -77,6 +90,8 @@ class Names:
                 "shuffle": setting.shuffle and "sampler" not in options,
                 "drop_last": setting.drop_last,
             }
+        else:
+            settings = {name: value for name, value in settings.items() if name != "batch_size"}
         code = loader_code({**settings, **options}, torch_threads, self.dataset, self.target)
         return code + (
             f"\n# {self._subclass} changes its batches, so give it these keywords instead."

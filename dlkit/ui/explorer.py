@@ -22,6 +22,7 @@ from dlkit.results.groups import split
 from dlkit.results.storage import save_results
 from dlkit.study.sweep import Sweep, plan_for
 from dlkit.tuning.advice import Advice
+from dlkit.tuning.snippet import Names
 from dlkit.tuning.tune import Tuning
 from dlkit.ui import fragments, sources
 from dlkit.ui.controls import Controls, row
@@ -53,10 +54,11 @@ def explore(data_or_results: Any, **sweep_arguments: Any) -> "Explorer":
     if results is None:
         datasets = sources.as_datasets(data_or_results, sweep_arguments)
         controls = sources.controls_for_datasets(datasets, sweep_arguments)
-        return Explorer(controls, to_frame(), datasets, sweep_arguments)
+        names = sources.names_for(data_or_results, datasets, sweep_arguments)
+        return Explorer(controls, to_frame(), datasets, sweep_arguments, names)
     if sweep_arguments:
         raise TypeError(f"{next(iter(sweep_arguments))} applies to data, not to results; leave it out.")
-    return Explorer(sources.controls_for_results(results), results, {}, {})
+    return Explorer(sources.controls_for_results(results), results, {}, {}, {})
 
 
 class Explorer:
@@ -68,11 +70,17 @@ class Explorer:
     """
 
     def __init__(
-        self, controls: Controls, results: pd.DataFrame, datasets: dict[str, Any], arguments: dict[str, Any]
+        self,
+        controls: Controls,
+        results: pd.DataFrame,
+        datasets: dict[str, Any],
+        arguments: dict[str, Any],
+        names: dict[str, Names],
     ) -> None:
         self.results = results
         self.advice: dict[str, Advice] = {}
         self._controls, self._datasets, self._arguments = controls, datasets, arguments
+        self._names = names
         self._chart, self._answer = Slot(), Slot()
         self._busy, self._drawing, self._stop = threading.Lock(), threading.Lock(), threading.Event()
         self._drawn_at = 0.0
@@ -211,21 +219,17 @@ class Explorer:
             fixed = {name: value for name, value in arguments.items() if name not in _SEARCHED}
             if arguments["batch_size"]:
                 fixed["batch_size"] = self._batch_size_to_tune(label)
-            try:
-                advice = Tuning(data, **fixed).run(self._stop, partial(progress, label))
+            advice = Tuning(data, self._names[label], **fixed).run(self._stop, partial(progress, label))
+            if len(advice.results) or not self._stop.is_set():
                 self.advice = {**self.advice, label: advice}
-            except RuntimeError:
-                if not self._stop.is_set():  # a search stopped early has nothing to advise, and is no fault
-                    raise
             if self._stop.is_set():
                 return
 
     def _batch_size_to_tune(self, label: str) -> int:
         """The starred batch size, or before any is measured the slider's upper end."""
         shown = self._controls.filter(self.results)
-        starred = [
-            group.best["batch_size"] for group in split(shown[shown["dataset"] == label]) if group.best
-        ]
+        groups = split(shown[shown["dataset"] == label])
+        starred = [record["batch_size"] for group in groups for record in group.recommended[:1]]
         return int([*self._controls.batch_size.chosen, *starred][-1])
 
     def _save(self, write: Callable[[pd.DataFrame, Path], None], suffix: str) -> None:
@@ -287,7 +291,9 @@ class Explorer:
         advised: Mapping[str, Advice] = {
             label: advice for label, advice in self.advice.items() if label in self._controls.dataset.value
         }
-        best = fragments.best_settings([g for g in groups if g.records[0]["dataset"] not in advised])
+        best = fragments.best_settings(
+            [g for g in groups if g.records[0]["dataset"] not in advised], self._names
+        )
         answers = [
             cards.block(f"<p><b>Find best, for {escape(label)}</b></p>") + advice._repr_html_()
             for label, advice in advised.items()

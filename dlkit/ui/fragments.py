@@ -1,22 +1,27 @@
 """Results as the cards and tables that the explorer and the report both show."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 
-from dlkit.common.cards import cards, cell, code_block, headline, paragraph, table
-from dlkit.common.setting import OPTIONS
+from dlkit.common.cards import cards, cell, code_block, headline, paragraph, remarks, table
+from dlkit.common.caveats import Caution
+from dlkit.common.setting import AXES, OPTIONS, Setting
 from dlkit.common.words import number
 from dlkit.plot.metrics import METRICS
 from dlkit.results.groups import Group, Record, describe
-from dlkit.tuning.snippet import loader_code
+from dlkit.tuning.snippet import Names, loader_code
 
 _MOST_SETTINGS_NAMED = 3
-_BEST = '<td class="words">ok&nbsp;<span class="star">★</span></td>'
+_RANKED = '<td class="words">ok&nbsp;<span class="star">{}</span></td>'
 
 
-def best_settings(groups: Sequence[Group]) -> str:
-    """A card for each group, with its fastest setting as code."""
-    return cards(*map(_card, groups))
+def best_settings(groups: Sequence[Group], names: Mapping[str, Names] | None = None) -> str:
+    """A card for each recommended setting, with its code. `names` are the user's variables, by dataset."""
+    html = []
+    for group in groups:
+        own = (names or {}).get(group.records[0]["dataset"])
+        html += [_card(group, record, own) for record in group.recommended] or [_no_card(group)]
+    return cards(*html)
 
 
 def settings_table(groups: Sequence[Group]) -> str:
@@ -41,30 +46,53 @@ def notes_table(groups: Sequence[Group], *, failures: bool) -> str:
     return "".join(parts)
 
 
-def _card(group: Group) -> str:
-    best = group.best
-    if best is None:
-        first = group.records[0]
-        why = f'<p><span class="bad">{first["status"]}</span> {escape(first["note"] or "")}</p>'
-        return _name(group) + headline("No setting can be recommended") + why
-    keywords = {name: best[name] for name, option in OPTIONS.items() if option.keyword}
-    code = loader_code(keywords, best["torch_threads"] if "torch_threads" in group.varied else None)
-    remarks = [_standing(group, best), best["note"], "Add your own sampler or collate_fn, if you have one."]
-    if best["batch_size"] is None:
-        remarks[-1] = "If you have a batch_sampler, put it in place of batch_size=None."
+def _no_card(group: Group) -> str:
+    first = group.records[0]
+    why = f'<p><span class="bad">{first["status"]}</span> {escape(first["note"] or "")}</p>'
+    return _name(group) + headline("No setting can be recommended") + why
+
+
+def _card(group: Group, chosen: Record, names: Names | None) -> str:
+    setting = Setting(**{name: chosen[name] for name in OPTIONS})
+    threads = setting.torch_threads if "torch_threads" in group.varied else None
+    caveats = [chosen["note"]]
+    if setting.persistent_workers:
+        caveats.append(
+            "Persistent workers do not see changes to the dataset between epochs, such as set_epoch."
+        )
+    if setting.pin_memory:
+        caveats.append(str(Caution.NON_BLOCKING()))
+    if names:
+        keywords = {name: value for name, value in setting.keywords().items() if name in AXES}
+        code = names.loader_code(keywords, setting, threads)
+    else:
+        code = loader_code(setting.keywords(), threads)
+        own = (
+            "your own sampler or collate_fn"
+            if setting.batch_size
+            else "your batch_sampler for batch_size=None"
+        )
+        caveats.append(f"Put in your dataset, and {own} if you have one.")
+    speed = METRICS["samples_per_s"].format(chosen["samples_per_s"])
+    order = f", {'shuffled' if setting.shuffle else 'not shuffled'}" * (len(group.recommended) > 1)
     return (
         _name(group)
-        + headline(METRICS["samples_per_s"].format(best["samples_per_s"]), star=True)
-        + paragraph(" ".join(filter(None, remarks)), "quiet")
+        + headline(speed + order, star=True)
+        + paragraph(_standing(group, chosen), "quiet")
+        + remarks(filter(None, caveats))
         + code_block(code)
     )
 
 
-def _standing(group: Group, best: Record) -> str:
+def _standing(group: Group, chosen: Record) -> str:
     if len(group.records) == 1:
         return "The only setting measured."
-    times = f"in {best['repeats']} repeats" if best["repeats"] > 1 else "once, so a narrow lead may be noise"
-    return f"The fastest of {len(group.records):,} settings, measured {times}."
+    tied = group.tied_with(chosen)
+    if len(tied) == 1:
+        return "The fastest setting, by more than the noise."
+    fastest = METRICS["samples_per_s"].format(tied[0]["samples_per_s"])
+    said = f"The cheapest of {len(tied):,} settings that cannot be told apart, up to {fastest}."
+    return f"{said} More repeats may separate them." if chosen["repeats"] < 3 else said
 
 
 def _settings(group: Group) -> str:
@@ -78,7 +106,9 @@ def _settings(group: Group) -> str:
         figures = [None if record[name] is None else number(record[name]) for name in shown]
         if repeated:
             figures.append(None if record["spread"] is None else f"{record['spread']:.0%}")
-        status = _BEST if record["best"] else _status(record["status"])
+        status = _status(record["status"])
+        if record["tied"]:
+            status = _RANKED.format("★" if record["recommended"] else "tied")
         rows.append(status + "".join(map(cell, [*(record[name] for name in names), *figures])))
     headings = [*names, *(METRICS[name].axis_title for name in shown), *(["Spread"] if repeated else [])]
     return table(["Status"], headings, rows)

@@ -64,15 +64,22 @@ def check_dataloader_speed(
 
 def _present(results: pd.DataFrame) -> None:
     groups = split(results)
-    notes = dict.fromkeys(
-        f"{r['status']}: {r['note']}" for g in groups for r in g.records if r["status"] != "ok"
+    notes = dict.fromkeys(f"{r['status']}: {r['note']}" for g in groups for r in g.records if r["note"])
+    summary = summarize(results)
+    marks = (
+        summary["recommended"]
+        .map({True: "recommended", False: ""})
+        .mask(summary["tied"] & ~summary["recommended"], "tied")
     )
-    table = summarize(results)[_PRINTED].to_string(index=False, float_format=number, na_rep="")
+    table = summary[_PRINTED].assign(verdict=marks).to_string(index=False, float_format=number, na_rep="")
     text = "\n".join([table, *notes])
     if not in_notebook():
         print(text)
         return
-    html = cards.block(fragments.settings_table(groups), fragments.notes_table(groups, failures=True))
+    html = cards.block(
+        fragments.settings_table(groups),
+        *(fragments.notes_table(groups, failures=each) for each in (True, False)),
+    )
     show({"text/html": html, "text/plain": text})
     show(chart_bundle(plot.overview(results)))
 

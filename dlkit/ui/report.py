@@ -36,14 +36,16 @@ it and the end of an epoch are left out.</li>
 <li>Start-up is the wait for the first batch. Epoch time is projected for an epoch after the first, restart
 included. CPU and memory cover the loop and its workers.</li>
 <li>Figures are medians over repeats. Spread is the range of the repeats as a share of their median.</li>
-<li>A setting that failed, or delivered other samples than zero workers do, is shown but never named best.
+<li>Settings whose distance from the fastest is within their errors are tied. The recommended one is the
+cheapest of those: the fewest workers, then the least memory.</li>
+<li>A setting that failed, or delivered other samples than zero workers do, is shown but never recommended.
 Datasets, machines, devices and steps are never pooled.</li>
 <li>With no step, figures say how fast data can arrive, not how fast training would run.</li>
 </ul>"""
 
 
 def report(results: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    """Write the best setting, charts, table, failures, machine and method as one offline HTML file."""
+    """Write the recommended setting, charts, table, failures, machine and method as one offline HTML file."""
     groups = split(results)
     target = writable(path, ".html", ".htm")
     figures = [plot.overview(results)]

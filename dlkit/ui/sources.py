@@ -9,9 +9,10 @@ import pandas as pd
 
 from dlkit.loading.files import open_dataset
 from dlkit.process import machine
-from dlkit.results.columns import DTYPES, check_results
+from dlkit.results.columns import checked
 from dlkit.results.storage import load_results
 from dlkit.study.sweep import plan_for
+from dlkit.tuning.snippet import Names
 from dlkit.ui.controls import Controls, Range
 
 _LARGEST_BATCH = 4096
@@ -25,8 +26,7 @@ def as_results(given: Any) -> pd.DataFrame | None:
     if paths and all(_is_csv(path) for path in paths):
         return load_results(*paths)
     if isinstance(given, pd.DataFrame):
-        check_results(given)
-        return given.astype(DTYPES).fillna({"dataset": "", "machine": ""})
+        return checked(given).fillna({"dataset": "", "machine": ""})
     return None
 
 
@@ -40,6 +40,15 @@ def as_datasets(given: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     if "label" in arguments:
         raise TypeError("label cannot be given with a dict of datasets: its keys are the labels.")
     return {str(name): _opened(data) for name, data in given.items()}
+
+
+def names_for(given: Any, datasets: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Names]:
+    """How the caller's code refers to each dataset. Call it while that code is on the stack."""
+    sources = given.values() if isinstance(given, Mapping) else [given]
+    return {
+        label: Names(data, plan_for(data, **arguments).workload, None if source is data else source)
+        for (label, data), source in zip(datasets.items(), sources, strict=True)
+    }
 
 
 def controls_for_results(results: pd.DataFrame) -> Controls:

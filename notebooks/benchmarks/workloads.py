@@ -5,7 +5,7 @@ import time
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, get_worker_info
 
 import dlkit
 
@@ -22,6 +22,33 @@ class Waiting(Dataset):
     def __getitem__(self, index):
         time.sleep(self.wait_s)
         return torch.zeros(64), index % 10
+
+
+class SometimesSlow(Waiting):
+    """One index in 400 takes 0.6 s more."""
+
+    def __getitem__(self, index):
+        if index % 400 == 0:
+            time.sleep(0.6)
+        return super().__getitem__(index)
+
+
+class Shards(IterableDataset):
+    """Each shard takes 1.5 s to open, and holds 1,500 samples of 1 ms."""
+
+    def __init__(self, shards):
+        self.shards = shards
+
+    def __len__(self):
+        return 1500 * self.shards
+
+    def __iter__(self):
+        info = get_worker_info()
+        for shard in range(info.id, self.shards, info.num_workers) if info else range(self.shards):
+            time.sleep(1.5)
+            for index in range(1500 * shard, 1500 * (shard + 1)):
+                time.sleep(0.001)
+                yield torch.zeros(64), index
 
 
 class Sentences(Dataset):
@@ -97,3 +124,15 @@ def connect(worker):
 def slow_start_short_epochs():
     loader = DataLoader(Waiting(0.002, 512), batch_size=16, num_workers=2, worker_init_fn=connect)
     return loader, lambda batch: time.sleep(0.01)
+
+
+def slow_storage():
+    return DataLoader(Waiting(0.05, 8192), batch_size=32, num_workers=8), lambda batch: time.sleep(0.02)
+
+
+def rare_slow_samples():
+    return DataLoader(SometimesSlow(0.001, 8000), batch_size=16, shuffle=True), lambda batch: time.sleep(0.01)
+
+
+def shard_pauses():
+    return DataLoader(Shards(12), batch_size=16, num_workers=2), lambda batch: time.sleep(0.01)

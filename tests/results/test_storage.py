@@ -12,6 +12,7 @@ from dlkit import load_results, save_results
 from tests.results.frames import failed, frame, grid, row
 
 VERSION_1 = Path(__file__).with_name("version_1.csv")
+VERSION_2 = Path(__file__).with_name("version_2.csv")
 
 
 def assert_same(found, expected):
@@ -155,3 +156,16 @@ def test_bad_arguments_are_named(tmp_path):
         load_results([VERSION_1])
     with pytest.raises(TypeError, match="at least one"):
         load_results()
+
+
+def test_files_of_both_formats_load_into_one_frame(tmp_path):
+    both = load_results(VERSION_1, VERSION_2)
+    assert both["ranks"].tolist() == [1] * 6
+    assert both["samples_per_s_error"].fillna(-1).tolist() == [-1, -1, -1, 0.0125, 0.06, -1]
+    save_results(both[3:], tmp_path / "again.csv")
+    assert cells(tmp_path / "again.csv") == cells(VERSION_2)
+
+
+def test_a_format_2_file_without_its_new_columns_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="lacks the columns ranks"):
+        load_results(write(tmp_path / "r.csv", [[*line[:-2], line[-1]] for line in cells(VERSION_2)]))

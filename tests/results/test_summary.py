@@ -1,3 +1,5 @@
+import random
+
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -101,3 +103,51 @@ def test_the_winner_is_the_one_a_plain_loop_finds(trials):
             medians[workers] = pd.Series([speed for speed, _ in own]).median()
     found = winners(*(row(8, workers, speed, status=status) for workers, speed, status in trials))
     assert [medians[workers] for _, workers in found] == sorted(medians.values())[-1:]
+
+
+def marked(name, *rows):
+    summary = summarize(frame(*rows))
+    return sorted(summary.loc[summary[name], "num_workers"])
+
+
+def test_the_cheapest_of_the_tied_is_recommended_and_the_fastest_stays_best():
+    rows = [
+        row(8, w, speed, samples_per_s_error=0.03) for w, speed in ((0, 500), (2, 980), (4, 1000), (8, 1040))
+    ]
+    assert [marked(name, *rows) for name in ("best", "tied", "recommended")] == [[8], [2, 4, 8], [2]]
+
+
+def test_steady_trials_or_repeats_separate_what_one_noisy_trial_cannot():
+    def rows(error, repeats):
+        return [row(8, w, speed, samples_per_s_error=error) for w, speed in ((2, 930), (4, 1000))] * repeats
+
+    assert [marked("recommended", *rows(*each)) for each in ((0.05, 1), (0.01, 1), (0.05, 5))] == [
+        [2],
+        [4],
+        [4],
+    ]
+
+
+def test_among_equal_workers_the_least_memory_is_recommended():
+    summary = summarize(frame(row(8, 2, 100, memory_mb=900.0), row(16, 2, 99, memory_mb=300.0)))
+    assert summary["recommended"].tolist() == [False, True]
+
+
+def test_shuffled_and_unshuffled_rows_each_have_a_recommendation():
+    rows = [row(8, 0, 900), row(8, 2, 400), row(8, 2, 100, shuffle=True), row(8, 4, 300, shuffle=True)]
+    assert (marked("recommended", *rows), marked("best", *rows)) == ([0, 4], [0])
+
+
+def test_a_plateau_gives_its_cheapest_setting_run_after_run():
+    noise = random.Random(0)
+    plateaus = (
+        [row(8, w, min(w, 2) * noise.lognormvariate(5, 0.05), samples_per_s_error=0.05) for w in range(1, 11)]
+        for _ in range(60)
+    )
+    assert sum(marked("recommended", *rows) == [2] for rows in plateaus) >= 54
+
+
+def test_a_frame_from_before_the_error_column_is_summarized():
+    old = frame(*grid()).drop(columns=["samples_per_s_error", "ranks"])
+    for results in (old, pd.concat([old, frame(row())])):
+        assert summarize(results)["recommended"].sum() == 1

@@ -125,3 +125,17 @@ def test_the_device_is_synchronised_at_the_windows_edges_only():
     run.train, run.synchronize = queued.append, synchronize
     assert run.metrics().batch_s > 0.004  # the queued work is in the figure
     assert len(waits) == 2
+
+
+@pytest.mark.parametrize("workers", [0, 4])
+@pytest.mark.parametrize("slow", [12, 15])
+def test_one_later_step_that_compiles_again_is_warm_up_too(workers, slow):
+    run = Simulation(
+        workers, lambda: 0.013 * max(1, workers), step=lambda n: 2.0 if n == slow else 0.01, batches=4000
+    )
+    assert run.metrics().epoch_s == pytest.approx(run.real_epoch_s(), rel=0.01)
+
+
+def test_a_window_that_is_still_warming_begins_again_from_its_middle():
+    run = Simulation(0, lambda: 0.005 * (1.11 if run.now < 100.25 else 1))
+    assert run.metrics().batch_s == pytest.approx(0.005, rel=0.005)

@@ -53,3 +53,9 @@ def test_a_save_that_fails_still_returns_the_results(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="not saved.*No space"):
         results = check_dataloader_speed(DATA, [2], [0], 10, save_to=tmp_path / "speed.html")
     assert set(results["status"]) == {"ok"}
+
+
+def test_the_table_shows_the_caveats_of_rows_that_worked(capsys):
+    results = check_dataloader_speed(DATA, [2], [0], 1)
+    assert "Had not settled" in results["note"][0]
+    assert "Had not settled" in capsys.readouterr().out

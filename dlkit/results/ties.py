@@ -1,0 +1,47 @@
+"""Which settings cannot be told from the fastest, and which of those is the cheapest."""
+
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+
+UNKNOWN_ERROR = 0.03  # for a trial that has no error of its own
+FALSE_GAP = 0.05  # the accepted chance that noise alone puts a setting behind some other one
+MOST_RIVALS = 20  # in a larger grid, few more settings than this are near the fastest
+SAME_MEMORY = 1.05  # measured memory moves this much from run to run
+
+
+def setting_errors(
+    rates: "pd.Series[float]", errors: "pd.Series[float]", setting: "pd.Series[int]"
+) -> "pd.Series[float]":
+    """Return each setting's relative standard error. Its trials' own errors count as one more repeat."""
+    logs = pd.Series(np.log(rates.where(rates > 0))).groupby(setting)
+    own = (errors.fillna(UNKNOWN_ERROR) ** 2).where(rates.notna()).groupby(setting).mean()
+    count = logs.count().clip(lower=1)
+    return (own + (count - 1) * logs.var().fillna(0)) ** 0.5 / count
+
+
+def mark_ties(
+    sound: pd.DataFrame, errors: "pd.Series[float]", context: "pd.Series[int]"
+) -> tuple["pd.Series[bool]", "pd.Series[bool]"]:
+    """Return `tied` and `recommended` for every setting, given the summary's rows that may win."""
+    group = 2 * context[sound.index] + sound["shuffle"].astype(int)
+    rate = sound["samples_per_s"]
+    fastest = rate.groupby(group).transform("idxmax").astype(int)
+    rivals = (rate.groupby(group).transform("size") - 1).clip(1, MOST_RIVALS)
+    reach = rivals.map({count: NormalDist().inv_cdf(1 - FALSE_GAP / count) for count in rivals.unique()})
+    error = np.hypot(errors[sound.index], errors[fastest].to_numpy())
+    tied = sound[rate * np.exp(reach.astype(float) * error) >= rate[fastest].to_numpy()]
+
+    fewest = tied[tied["num_workers"] == tied["num_workers"].groupby(group).transform("min")]
+    least = fewest["memory_mb"].groupby(group).transform("min")
+    batches = 1 + fewest["num_workers"] * fewest["prefetch_factor"].fillna(0)
+    expense = fewest.assign(
+        more_memory=fewest["memory_mb"] > SAME_MEMORY * least,
+        in_flight=batches * fewest["batch_size"].fillna(1),
+        unordered=~fewest["in_order"],
+    )
+    names = ["more_memory", "in_flight", "unordered", "persistent_workers", "pin_memory", "torch_threads"]
+    cheapest = expense.sort_values(names, kind="stable").groupby(group).head(1)
+    everyone = context.index.to_series()
+    return everyone.isin(tied.index), everyone.isin(cheapest.index)

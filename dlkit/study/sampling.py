@@ -1,0 +1,182 @@
+"""Timing single samples from across an epoch, which shows what a trial's second of it cannot."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader, SequentialSampler, get_worker_info
+
+from dlkit.checks.readings import fetch
+from dlkit.common.setting import Setting
+from dlkit.process import machine
+from dlkit.study import probes
+from dlkit.study.context import TrialContext
+from dlkit.timing.costs import SLOW_OPENING_S, STALL_FACTOR, STALL_S, Reads
+
+MOST_KEYS = 50_000
+LEAST_RUNS = 9  # for a trend to show
+MOST_READERS = 32
+MOST_SPAWNED_READERS = 4  # each of these takes seconds to start
+GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class ReadLimits:
+    """How much one reader reads."""
+
+    seconds: float
+    longest_s: float  # where stalls show or are likely, or samples are slow
+    reads: int = 20_000
+    least_runs: int = LEAST_RUNS
+
+
+GLANCE = ReadLimits(0.3, 2.0, reads=96)
+THOROUGH = ReadLimits(1.2, 3.0)
+STREAM = ReadLimits(2.0, 6.0, reads=200_000)
+
+
+@dataclass(frozen=True)
+class Order:
+    """The keys of an epoch, or of its start."""
+
+    keys: Sequence[Any]
+    batch: int
+    batched: bool
+    fixed: bool  # the same in every epoch
+    seed: float
+
+
+def order_of(loader: DataLoader[Any], setting: Setting) -> Order:
+    """Draw a map-style loader's keys."""
+    keys: Sequence[Any]
+    batch = loader.batch_size or 1
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        batches, keys = 0, []
+        for each in loader.batch_sampler:
+            batches += 1
+            keys.extend(each)
+            if len(keys) >= MOST_KEYS:
+                break
+        batch = max(1, round(len(keys) / max(1, batches)))
+    elif type(loader.sampler) is SequentialSampler:
+        keys = range(len(loader.sampler))
+    else:
+        keys = list(islice(loader.sampler, MOST_KEYS))
+    return Order(keys, batch, loader.batch_sampler is not None, not setting.shuffle, random.random())
+
+
+def read_alone(setting: Setting, limits: ReadLimits, context: TrialContext) -> list[Reads]:
+    """Time samples in the job's own process."""
+    loader = context.loader(setting.replace(num_workers=0, pin_memory=False, torch_threads=1))
+    if context.workload.is_stream:
+        return [time_stream(loader.dataset, limits)]
+    return [time_keys(order_of(loader, setting), limits, loader.dataset)]
+
+
+def read_together(setting: Setting, limits: ReadLimits, context: TrialContext) -> list[Reads]:
+    """Time a map-style dataset's samples in all of a setting's workers at once."""
+    order = order_of(context.loader(setting.replace(num_workers=0)), setting)
+    return probes.in_workers(setting, lambda dataset: time_keys(order, limits, dataset), context)[0]
+
+
+def reader_count(setting: Setting, cpu_share: float) -> int:
+    """Return how many workers can read at once without waiting for a core."""
+    cores = machine.usable_cores()
+    forked = setting.replace(num_workers=1).multiprocessing_context == "fork"
+    most = MOST_READERS if forked else MOST_SPAWNED_READERS
+    return min(most, max(2, cores // 2, int(0.5 * cores / max(cpu_share, 1e-3))))
+
+
+def time_keys(
+    order: Order, limits: ReadLimits, dataset: Any, keep: Callable[[Any, Any, float], None] | None = None
+) -> Reads:
+    """Read short runs of keys from all over the epoch. Workers share the runs out among them.
+
+    `keep` is given each read's keys, samples and seconds.
+    """
+    if not order.keys:
+        return Reads()
+    started, info = time.perf_counter(), get_worker_info()
+    each = order.batch if order.batched and _fetches_in_bulk(dataset, order.keys) else 1
+    reads, stalled = Reads(each=each, batch=order.batch), False
+    length = each * (3 if order.fixed and each == 1 else 1)
+    runs = _spread(max(1, len(order.keys) // length), order.seed)
+    for number, run in enumerate(islice(runs, *((info.id, None, info.num_workers) if info else (None,)))):
+        # A run begins with a read that does not count, as an epoch in this order would not have to seek.
+        warm_up = order.fixed or not number
+        for start in range(run * length - each * warm_up, min((run + 1) * length, len(order.keys)), each):
+            keys = order.keys[max(0, start) : max(0, start) + each]
+            cpu_s, before = time.process_time(), time.perf_counter()
+            try:
+                samples = fetch(dataset, keys) if order.batched else [dataset[keys[0]]]
+            except Exception:  # noqa: BLE001  a trial will report the error
+                continue
+            seconds = time.perf_counter() - before
+            if start >= run * length:
+                reads.cpu_s += time.process_time() - cpu_s
+                stalled = stalled or _is_stall(seconds, reads)
+                reads.seconds.append(seconds)
+                reads.places += [(run + 0.5) * length / len(order.keys)] * order.fixed
+                if keep:
+                    keep(keys, samples, seconds)
+        patient = stalled or number + 1 < limits.least_runs / (info.num_workers if info else 1)
+        out_of_time = time.perf_counter() - started > (limits.longest_s if patient else limits.seconds)
+        if out_of_time or len(reads.seconds) >= limits.reads:
+            break
+    return reads
+
+
+def time_stream(dataset: Any, limits: ReadLimits, keep: Callable[[Any], None] | None = None) -> Reads:
+    """Read a stream from its start. One that is slow to open is read on until it pauses again."""
+    reads, stalls, opened = Reads(), 0, 0.0
+    cpu_s, before = 0.0, time.perf_counter()
+    for item in dataset:
+        now = time.perf_counter()
+        if reads.opening_s is None:
+            reads.opening_s, opened, cpu_s = now - before, now, time.process_time()
+        else:
+            stalls += _is_stall(now - before, reads)
+            reads.seconds.append(now - before)
+        if keep:
+            keep(item)
+        slow_opening = reads.opening_s > SLOW_OPENING_S
+        patient = stalls + slow_opening == 1
+        if (
+            now - opened > (limits.longest_s if patient else limits.seconds)
+            or len(reads.seconds) >= limits.reads
+        ):
+            break
+        before = time.perf_counter()
+    else:
+        reads.ended = True
+    reads.cpu_s = time.process_time() - cpu_s
+    return reads
+
+
+def _is_stall(seconds: float, reads: Reads) -> bool:
+    return seconds > STALL_S and seconds > STALL_FACTOR * min(reads.seconds[-8:], default=seconds)
+
+
+def _spread(count: int, seed: float) -> Iterator[int]:
+    """Yield each number below `count` once, so that any first few are evenly spread."""
+    stride = next(n for n in range(max(1, round(count * GOLDEN)), 2 * count + 1) if math.gcd(n, count) == 1)
+    return ((int(seed * count) + number * stride) % count for number in range(count))
+
+
+def _fetches_in_bulk(dataset: Any, keys: Sequence[Any]) -> bool:
+    """Say whether `__getitems__` is cheaper than a read for each key. A wrapper's often is not."""
+    if not getattr(dataset, "__getitems__", None) or len(keys) < 6:
+        return False
+    seconds = []
+    try:
+        for own in (keys[:1], keys[1:2], keys[2:6]):
+            before = time.perf_counter()
+            fetch(dataset, own)
+            seconds.append(time.perf_counter() - before)
+    except Exception:  # noqa: BLE001  a trial will report the error
+        return False
+    return seconds[2] < 2.5 * min(seconds[:2])

@@ -1,0 +1,148 @@
+"""A DataLoader in miniature: the time between batches, from what its samples and its loop cost."""
+
+import math
+import random
+from collections import deque
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from statistics import fmean
+
+from dlkit.common.caveats import Caution
+from dlkit.common.setting import Setting
+from dlkit.timing.costs import STALL_S, SampleCosts
+from dlkit.timing.metrics import Metrics
+from dlkit.timing.trace import Trace
+
+SIMULATED_STALLS = 100
+SIMULATED_SHARDS = 3
+LONGEST_GAP = 150  # in batches; rarer stalls are simulated at this gap, and their delay is scaled down
+
+
+@dataclass
+class Work:
+    """The seconds that a stage takes for one batch, and how many of them are spent on the CPU."""
+
+    seconds: float = 0.0
+    cpu_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """One setting's workers and loop."""
+
+    setting: Setting
+    costs: SampleCosts
+    loop: Work  # the step, and receiving a batch from a worker
+    cores: int
+    packing_s: float = 0.0  # collating a batch and sending it
+
+    @property
+    def size(self) -> int:
+        return self.setting.batch_size or self.costs.batch
+
+    def calm_s(self, sample_s: float) -> float:
+        """Return the time between batches while every sample takes `sample_s`."""
+        load_s = self.size * sample_s + self.packing_s
+        if not self.setting.num_workers:
+            return load_s + self.loop.seconds
+        cpu_s = self.size * sample_s * self.costs.cpu_share + self.packing_s + self.loop.cpu_s
+        return max(self.loop.seconds, load_s / self.setting.num_workers, cpu_s / self.cores)
+
+    def batch_s(self, batches: float | None) -> float:
+        """Return the mean time between batches, over an epoch of so many."""
+        costs, setting = self.costs, self.setting
+        calm_s = fmean(map(self.calm_s, costs.usual_s))
+        if not costs.stall_s:
+            return calm_s
+        gap = costs.stall_every / self.size
+        load_s = self.size * fmean(costs.usual_s) + self.packing_s
+        shape = setting.round_size, setting.backlog or 1, int(min(batches or math.inf, 10**6))
+        loop_s = self.loop.seconds if setting.num_workers else 0.0
+        delay_s = _stall_delay_s(load_s, loop_s, costs.stall_s, gap, costs.stream, *shape)
+        least_s = 0.0 if costs.stream else self.calm_s(costs.mean_s)
+        return max(least_s, calm_s + delay_s * (setting.in_order or not setting.num_workers))
+
+
+def project(found: Metrics, trace: Trace, setting: Setting, costs: SampleCosts, cores: int) -> Metrics:
+    """Carry a window's figures over to the whole epoch, where the probe found that to be different."""
+    if not trace.window or not (costs.uneven or costs.buffered):
+        return found
+    shape, step_s = trace.shape, fmean(trace.steps(trace.window))
+    batch_s, lead_s, caveat = found.batch_s, found.lead_s, found.caveat
+    if costs.uneven:
+        pipeline = Pipeline(setting, costs, Work(step_s), cores)
+        place = min(1.0, fmean(trace.window) / (shape.length or math.inf)) * (len(costs.usual_s) - 1)
+        low, high = costs.usual_s[math.floor(place)], costs.usual_s[math.ceil(place)]
+        here_s = low + place % 1 * (high - low)
+        stall_s = max(STALL_S / 2, 3 * pipeline.size * here_s) if costs.stall_s else math.inf
+        seen_s = step_s + _calm_wait_s(trace, stall_s)
+        batch_s = max(step_s, seen_s + pipeline.batch_s(shape.length) - pipeline.calm_s(here_s), 1e-9)
+        caveat = Caution.COST_VARIES(factor=max(costs.usual_s) / max(min(costs.usual_s), 1e-9))
+        if costs.stall_s:
+            caveat = Caution.RARE_STALLS(seconds=costs.stall_s, every=costs.stall_every)
+            if not costs.stream and lead_s > stall_s + trace.epochs[0].draw_s:
+                lead_s = trace.epochs[0].draw_s  # the first batch met a stall, which the pace counts already
+    rate = found.samples_per_s * found.batch_s / batch_s
+    epoch_s = found.epoch_s
+    if epoch_s and found.epoch_samples:
+        steady_s = found.epoch_samples / rate
+        whole_s = max(steady_s, lead_s + steady_s * step_s / batch_s) if costs.buffered else lead_s + steady_s
+        epoch_s = found.start_s * shape.restarts + whole_s
+    changed = {"samples_per_s": rate, "batch_s": batch_s, "wait_fraction": max(0.0, 1 - step_s / batch_s)}
+    return replace(found, **changed, epoch_s=epoch_s, lead_s=lead_s, caveat=caveat)  # type: ignore[arg-type]
+
+
+def _calm_wait_s(trace: Trace, stall_s: float) -> float:
+    """Return the mean wait in the window, without its stalls and the batches that piled up behind them."""
+    waits, calm_from = [], 0
+    for row, wait in enumerate(trace.waits(range(trace.window.stop))):
+        if wait > stall_s and (row or not trace.shape.stream):
+            calm_from = row + 1 + trace.shape.backlog
+        elif row >= max(calm_from, trace.window.start):
+            waits.append(wait)
+    return fmean(waits or [min(trace.waits(trace.window))])
+
+
+@lru_cache(maxsize=4096)
+def _stall_delay_s(
+    load_s: float,
+    loop_s: float,
+    stall_s: float,
+    gap: float,
+    stream: bool,
+    workers: int,
+    backlog: int,
+    epoch: int,
+) -> float:
+    """Return what a stall every `gap` batches adds to the mean time between batches."""
+    simulated_gap = min(gap, LONGEST_GAP)
+    if stream:  # the first pause is the opening, which is counted apart
+        count = min(epoch, workers * (math.ceil(SIMULATED_SHARDS * simulated_gap) + 1))
+        stalls = [
+            (batch // workers + 0.99) // simulated_gap - max(0, batch // workers - 0.01) // simulated_gap
+            for batch in range(count)
+        ]
+    else:
+        count = math.ceil(SIMULATED_STALLS * simulated_gap)
+        count = count if epoch > count else math.ceil(count / epoch) * epoch
+        stalls, chance = [0.0] * count, random.Random(0)
+        for _ in range(round(count / simulated_gap)):
+            stalls[chance.randrange(count)] += 1
+    delay_s = 0.0
+    for start in range(0, count, epoch):
+        loads = [load_s + stall_s * each for each in stalls[start : start + epoch]]
+        delay_s += _epoch_s(loads, loop_s, workers, backlog)
+        delay_s -= _epoch_s([load_s] * len(loads), loop_s, workers, backlog)
+    return delay_s / count * simulated_gap / gap
+
+
+def _epoch_s(loads: list[float], loop_s: float, workers: int, backlog: int) -> float:
+    """Simulate workers that take batches in turn, `backlog` ahead of a loop that needs them in order."""
+    now, free, ordered = 0.0, [0.0] * workers, deque([0.0] * backlog)
+    for batch, load_s in enumerate(loads):
+        worker = batch % workers
+        free[worker] = max(free[worker], ordered.popleft()) + load_s
+        now = max(now, free[worker])
+        ordered.append(now)
+        now += loop_s
+    return now

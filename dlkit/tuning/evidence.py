@@ -1,0 +1,150 @@
+"""From a run, whole or interrupted, to the figures and caveats that the advice rests on."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from statistics import geometric_mean, median
+
+from dlkit.common.caveats import Caution, Caveat
+from dlkit.common.setting import Setting
+from dlkit.timing.pace import Work
+from dlkit.tuning import decision
+from dlkit.tuning.decision import Decision, Speedup
+from dlkit.tuning.in_memory import Source
+from dlkit.tuning.planner import Planner
+from dlkit.tuning.run import TuningRun
+
+STILL_IMPROVING = 1.1
+TENSOR_GAIN = 1.05
+# One trial's doubt about its own figure, which an interval over several trials replaces.
+_OF_ONE_TRIAL = (Caution.UNSETTLED, Caution.ONE_ROUND)
+
+
+@dataclass(frozen=True)
+class Side:
+    """A setting with its seconds an epoch (or a sample) and its memory."""
+
+    setting: Setting
+    seconds: float = math.nan
+    memory_mb: float = math.nan
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that the advice rests on."""
+
+    decision: Decision
+    before: Side
+    after: Side
+    caveats: tuple[Caveat, ...]
+    partial: bool
+    per_epoch: bool = False
+    tensor: tuple[Source, Speedup] | None = None  # TensorDataLoader's gain on top, where it has one
+
+
+def gather_evidence(run: TuningRun) -> Evidence:
+    """Sum a run up. It raises only if the run was not stopped and yet nothing in it worked."""
+    contest, plan = run.contest, run.study.plan
+    planner = contest.planner if contest else None
+    choice = contest.decision(planner) if contest and planner else None
+    times = contest.times(planner) if contest and planner else {}
+    if planner and run.unconfirmed:
+        times = {setting: [planner.belief(setting)] for setting in (run.own, run.unconfirmed)}
+        gain = decision.speedup(times[run.own], times[run.unconfirmed])
+        choice = Decision(run.unconfirmed, "faster" if gain.ratio > 1 else "asked", gain)
+    if planner is None or choice is None:
+        if run.finished:
+            why = next(
+                (trial.note for trial in run.trials),
+                f"No trial fits in budget_s={plan.budget_s:.0f}; raise it.",
+            )
+            raise RuntimeError(f"No setting could be measured. {why}")
+        side = Side(plan.own.replace())
+        return Evidence(Decision(side.setting, "keep", Speedup(1.0)), side, side, (Caution.PARTIAL(),), True)
+
+    trials = [trial for trial in run.trials if trial.setting in (run.own, choice.setting)]
+    notes = {caveat.code: caveat for trial in trials if trial.status == "ok" for caveat in trial.all_caveats}
+    if notes.keys() & {Caution.RARE_STALLS, Caution.COST_VARIES}:  # rounds do not show the probe's own error
+        choice = replace(
+            choice, speedup=Speedup(choice.speedup.ratio), rival=choice.rival and Speedup(choice.rival.ratio)
+        )
+    rounds = len(times[choice.setting])
+    left_out = {Caution.WHOLE_EPOCHS, *(_OF_ONE_TRIAL if rounds > 1 else ())}
+    said = [caveat for code, caveat in notes.items() if code not in left_out]
+    if run.unconfirmed and isinstance(verdict := run.study.guards.verdict(run.unconfirmed), Caveat):
+        said.append(verdict)
+
+    # Pinning that this machine cannot measure stays as the user has it.
+    pinned = bool(plan.pin_warning) and plan.own.pin_memory
+    own, advised = (replace(each, pin_memory=each.pin_memory or pinned) for each in (run.own, choice.setting))
+    after_s = _seconds(run, planner, choice.setting, times[choice.setting])
+    tensor = None
+    if run.source is not None and run.tensor_loader:
+        plain = choice.setting.replace(num_workers=0)
+        gain = decision.speedup(
+            times[choice.setting], [planner.model.measured(plain, each) for each in run.tensor_loader]
+        )
+        tensor = (
+            (run.source, gain)
+            if gain.ratio > TENSOR_GAIN and (gain.low > 1 or gain.ratio > decision.PLAIN_GAIN)
+            else None
+        )
+    return Evidence(
+        replace(choice, setting=advised),
+        before=Side(own, after_s * choice.speedup.ratio, _memory_mb(run, run.own)),
+        after=Side(advised, after_s, _memory_mb(run, choice.setting)),
+        caveats=(*_doubts(run, planner, choice, rounds), *run.hazards.caveats(own, advised), *said),
+        partial=not run.finished,
+        per_epoch=planner.model.items is not None,
+        tensor=tensor,
+    )
+
+
+def _seconds(run: TuningRun, planner: Planner, setting: Setting, times: list[float]) -> float:
+    """Return the seconds for an epoch after the first, or for a sample."""
+    own = [trial for trial in run.trials if trial.setting == setting and trial.metrics]
+    if planner.model.items is None and own:
+        return 1 / geometric_mean(trial.metrics.samples_per_s for trial in own if trial.metrics)
+    kept = not setting.num_workers or setting.persistent_workers
+    if run.probe and run.probe.cached and kept and own and (trace := own[0].trace) and trace.window:
+        step = Work(median(trace.steps(trace.window)))  # the trials ended before the cache was full
+        return replace(planner.model, costs=run.probe.cached, steps={1: step}, floor_s=0).predict(setting)
+    trimmed = len(times) // 5
+    return geometric_mean(sorted(times)[trimmed : len(times) - trimmed])
+
+
+def _memory_mb(run: TuningRun, setting: Setting) -> float:
+    return median(
+        [t.cost.memory_mb for t in run.trials if t.setting == setting and t.cost.memory_mb] or [math.nan]
+    )
+
+
+def _doubts(run: TuningRun, planner: Planner, choice: Decision, rounds: int) -> Iterator[Caveat]:
+    """Say what was assumed, and what cut the search short."""
+    plan, chosen = run.study.plan, choice.setting
+    if not run.finished:
+        yield Caution.PARTIAL()
+    if plan.workload.template is None and "batch_size" not in plan.axes and chosen.batch_size:
+        yield Caution.ASSUMED_BATCH(size=chosen.batch_size)
+    if plan.pin_warning:
+        yield Caution.PIN_UNMEASURED(why=plan.pin_warning, kept=plan.own.pin_memory)
+    if own_failure := next((t.failure for t in run.trials if t.setting == run.own and t.failure), None):
+        yield Caution.OWN_FAILED(why=own_failure)
+    if run.unconfirmed:
+        yield Caution.UNCONFIRMED()
+    elif all(trial.setting != run.own for trial in run.trials):
+        yield Caution.OWN_PREDICTED()
+    elif rounds == 1 and chosen != run.own and not own_failure:
+        yield Caution.ONE_PAIR()
+    failed = [trial for trial in run.trials if trial.failure and trial.setting != run.own]
+    if failed and (first := min(failed, key=lambda trial: trial.setting.num_workers)).failure:
+        yield Caution.LEFT_OUT(what=f"num_workers={first.setting.num_workers}", why=first.failure)
+
+    # An untried candidate may be faster, or one beyond the most workers that may be advised.
+    untried = [seconds for setting, seconds in planner.beliefs.items() if setting not in planner.measured]
+    most = max((setting.num_workers for setting in planner.beliefs), default=0)
+    if chosen.num_workers == most > 0 and "num_workers" in run.free and not failed and not run.hazards.cache:
+        untried.append(planner.belief(chosen.replace(num_workers=2 * most)))
+    lowest = min([planner.belief(chosen), *planner.measured.values()])
+    if run.finished and (gain := lowest / min(untried, default=math.inf)) > STILL_IMPROVING:
+        yield Caution.STILL_IMPROVING(gain=gain)

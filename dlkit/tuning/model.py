@@ -1,0 +1,122 @@
+"""Predicting any setting's epoch from the probe, and refitting that to trials."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from dlkit.common.setting import Setting
+from dlkit.timing.costs import SampleCosts
+from dlkit.timing.metrics import Metrics
+from dlkit.timing.pace import Pipeline, Work
+
+FORK_S, SPAWN_S = 0.008, 2.0  # to start one worker, before any start has been timed
+SPINNING = 1.5  # how much longer a step takes when its threads wait for a core that a worker holds
+
+
+@dataclass(frozen=True)
+class Model:
+    """A loader's costs. Those of a batch were measured at `size` items."""
+
+    costs: SampleCosts
+    steps: Mapping[int, Work]  # by torch threads
+    cores: int
+    size: int = 1
+    step_grows: bool = False  # with the batch size
+    collate_s: float = 0.0
+    send_s: float = 0.0
+    receive_s: float = 0.0
+    floor_s: float = 0.0  # the least time between samples that storage or a lock allows
+    items: float | None = None  # in an epoch
+    starts: Mapping[int, float] = field(
+        default_factory=dict
+    )  # the seconds that so many workers took to start
+
+    @classmethod
+    def from_trial(cls, setting: Setting, found: Metrics, cpu_cores: float, cores: int) -> "Model":
+        """Make do with one trial, for data that could not be probed."""
+        size, step_s = setting.batch_size or 1, found.batch_s * (1 - found.wait_fraction)
+        load_s = found.batch_s - step_s
+        if setting.num_workers:
+            load_s = min(
+                found.batch_s * setting.num_workers, max(found.first_batch_s - found.start_s, load_s)
+            )
+        cpu_share = min(1.0, cpu_cores * found.batch_s / max(load_s, 1e-9))
+        return cls(
+            SampleCosts((load_s / size,), cpu_share), {setting.torch_threads: Work(step_s)}, cores, size
+        )
+
+    def refit(self, trials: Iterable[tuple[Setting, Metrics]]) -> "Model":
+        """Take from trials what they measure directly: the workers' start, and a stream's length."""
+        starts, items = dict(self.starts), self.items
+        for setting, found in trials:
+            if setting.num_workers:
+                starts[setting.num_workers] = found.start_s
+            if items is None and found.epoch_s and found.epoch_samples:
+                items = found.epoch_samples * found.batches / found.samples * self.size_at(setting)
+        return replace(self, starts=starts, items=items)
+
+    def size_at(self, setting: Setting) -> int:
+        return setting.batch_size or self.costs.batch
+
+    def batches(self, setting: Setting) -> int | None:
+        return None if self.items is None else max(1, math.ceil(self.items / self.size_at(setting)))
+
+    def pipeline(self, setting: Setting) -> Pipeline:
+        scale, threads, workers = (
+            self.size_at(setting) / self.size,
+            setting.torch_threads,
+            setting.num_workers,
+        )
+        step = self.steps[min(self.steps, key=lambda count: abs(math.log(count / threads)))]
+        step_s, cpu_s = (seconds * scale**self.step_grows for seconds in (step.seconds, step.cpu_s))
+        if not workers:
+            return Pipeline(setting, self.costs, Work(step_s, cpu_s), self.cores, self.collate_s * scale)
+        packing_s = self.collate_s * scale + self.send_s
+        load_cpu_s = self.size_at(setting) * self.costs.mean_s * self.costs.cpu_share + packing_s
+        if cpu_s > 1.25 * step_s and threads + min(workers, load_cpu_s / step_s) > self.cores + 0.25:
+            step_s, cpu_s = step_s * SPINNING, cpu_s * SPINNING
+        loop = Work(step_s + self.receive_s, cpu_s + self.receive_s)
+        return Pipeline(setting, self.costs, loop, self.cores, packing_s)
+
+    def batch_s(self, setting: Setting) -> float:
+        return max(
+            self.pipeline(setting).batch_s(self.batches(setting)), self.floor_s * self.size_at(setting), 1e-9
+        )
+
+    def load_s(self, setting: Setting) -> float:
+        """Return the time that one worker needs for a usual batch."""
+        return self.size_at(setting) * max(self.costs.usual_s[0], self.floor_s * setting.round_size)
+
+    def start_s(self, setting: Setting) -> float:
+        workers, forked = setting.num_workers, setting.multiprocessing_context == "fork"
+        if not workers:
+            return 0.0
+        if not self.starts:
+            return FORK_S * workers if forked else SPAWN_S * max(1, workers / self.cores)
+        seen = min(self.starts, key=lambda count: abs(math.log(count / workers)))
+        if forked:
+            return max(
+                self.starts[seen] + FORK_S * (workers - seen), self.starts[seen] * min(1, workers / seen)
+            )
+        return self.starts[seen] * max(1, workers / self.cores) / max(1, seen / self.cores)
+
+    def predict(self, setting: Setting) -> float:
+        """Return the seconds for an epoch, or for one item where the length is unknown."""
+        batch_s, batches = self.batch_s(setting), self.batches(setting)
+        if batches is None:
+            return batch_s / self.size_at(setting)
+        loop_s, opening_s = self.pipeline(setting).loop.seconds, self.costs.opening_s
+        if self.costs.buffered:
+            seconds = max(batches * batch_s, opening_s + batches * loop_s)
+        elif setting.num_workers:  # the loop idles until the first batch, and the workers after the last
+            seconds = opening_s + max(batches * batch_s + loop_s, self.load_s(setting) + batches * loop_s)
+        else:
+            seconds = opening_s + batches * batch_s
+        return seconds + self.start_s(setting) * (not setting.persistent_workers)
+
+    def measured(self, setting: Setting, found: Metrics) -> float:
+        """Return a trial's figure in the unit of `predict`."""
+        if (batches := self.batches(setting)) is None:
+            return found.batch_s / self.size_at(setting)
+        restart_s = found.start_s * (not setting.persistent_workers)
+        return found.epoch_s or restart_s + found.lead_s + batches * found.batch_s

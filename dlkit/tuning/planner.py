@@ -1,0 +1,187 @@
+"""What to try next, as a pure function of the trials so far."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from dlkit.common.setting import Setting
+from dlkit.timing.metrics import Metrics
+from dlkit.tuning.choices import expense
+from dlkit.tuning.decision import SAME
+from dlkit.tuning.model import Model
+
+GAIN = 1.04  # a smaller predicted gain is not worth a trial
+CLOSE = 1.12  # a setting whose one trial was this near the best may yet be the best
+DOUBT = 1.5  # the model may be this wrong about a kind of setting that has had no trial
+WAITING = 0.05  # a loop that waits for more than this share of its time may want more workers
+SATURATED = 0.85  # of the cores
+FINALISTS = 3
+SLOW_ROUND_S = 0.3  # two rounds of batches make a trial, where one takes this long
+WINDOW_S, OVERHEAD_S, CHECK_S = 0.45, 0.1, 0.5
+UNMODELLED = ("pin_memory", "batch_size", "in_order", "multiprocessing_context")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What the planner knows of a trial. One that failed has no metrics."""
+
+    setting: Setting
+    metrics: Metrics | None
+    cpu_cores: float = 0.0
+
+
+class Planner:
+    """Ranks candidates by the model, each corrected by the trial that is most like it."""
+
+    def __init__(
+        self, model: Model, own: Setting, candidates: Sequence[Setting], results: Sequence[Result]
+    ) -> None:
+        self._failed = {each.setting for each in results if each.metrics is None}
+        self._tried = {each.setting: each for each in reversed(results) if each.setting not in self._failed}
+        found = {setting: each.metrics for setting, each in self._tried.items() if each.metrics}
+        self.model, self.own = model.refit(found.items()), own
+        self.expense = partial(expense, own)
+        self.measured = {setting: self.model.measured(setting, each) for setting, each in found.items()}
+        self._predicted = {s: self.model.predict(s) for s in (*candidates, *found)}
+        self._candidates = [each for each in candidates if self._may_work(each)]
+
+    @cached_property
+    def beliefs(self) -> dict[Setting, float]:
+        """The seconds that each candidate is now expected to take."""
+        return {setting: self.belief(setting) for setting in self._candidates}
+
+    def belief(self, setting: Setting) -> float:
+        if setting in self.measured:
+            return self.measured[setting]
+        predicted = self._predicted.get(setting) or self.model.predict(setting)
+        if not (alike := [each for each in self.measured if _kind(each) == _kind(setting)]):
+            return predicted
+        nearest = min(alike, key=lambda each: _distance(each, setting))
+        return predicted * self.measured[nearest] / self._predicted[nearest]
+
+    def cheapest_fast(self, seconds: dict[Setting, float], within: float = SAME) -> Setting | None:
+        lowest = min(seconds.values(), default=math.inf)
+        return min((s for s in seconds if seconds[s] <= within * lowest), key=self.expense, default=None)
+
+    def ask(self, most_s: float) -> Setting | None:
+        """Return an untried setting that may be faster than the best so far, or as fast and cheaper."""
+        open_ = [s for s in self._candidates if s not in self.measured and self.first_trial_s(s) <= most_s]
+        return next((setting for setting in self._ideas(open_) if setting in open_), None)
+
+    def finalists(self) -> list[Setting]:
+        """Return the tried candidates that may be the answer, other than the user's own setting."""
+        tried = {s: self.measured[s] for s in self._candidates if s in self.measured}
+        lowest = min(tried.values(), default=math.inf)
+        close = sorted((s for s in tried if tried[s] <= CLOSE * lowest), key=tried.__getitem__)
+        ranked = dict.fromkeys([self.cheapest_fast(tried, GAIN), *close])
+        return [setting for setting in ranked if setting and setting != self.own][:FINALISTS]
+
+    def is_slow(self, setting: Setting) -> bool:
+        return self.model.load_s(setting) > SLOW_ROUND_S
+
+    def trial_s(self, setting: Setting) -> float:
+        """Return about how long a trial takes."""
+        if (tried := self._tried.get(setting)) and tried.metrics:
+            return tried.metrics.total_s + OVERHEAD_S
+        model, batch_s = self.model, self.model.batch_s(setting)
+        batches = min(setting.backlog + 2 * setting.round_size, model.batches(setting) or math.inf)
+        if self.is_slow(setting):
+            batches = min(batches, self.slow_batches(setting))
+        running_s = max(batches * batch_s, model.load_s(setting)) + WINDOW_S
+        return model.start_s(setting) + model.costs.opening_s + running_s + OVERHEAD_S
+
+    def slow_batches(self, setting: Setting) -> int:
+        """Return the batches that make a trial where they are slow: a round to warm up, and a round."""
+        return max(2, 2 * setting.round_size)
+
+    def first_trial_s(self, setting: Setting) -> float:
+        """Return `trial_s` with the data check that comes with a new worker count."""
+        check_s = self.model.start_s(setting) + self.model.costs.opening_s + CHECK_S
+        return self.trial_s(setting) + check_s * bool(setting.num_workers)
+
+    def _ideas(self, open_: list[Setting]) -> Iterator[Setting | None]:
+        tried = {s: self.measured[s] for s in self._candidates if s in self.measured}
+        best, lowest = self.cheapest_fast(tried), min(tried.values(), default=math.inf)
+        faster = {s: self.beliefs[s] for s in open_ if GAIN * self.beliefs[s] < lowest}
+        yield self.cheapest_fast(faster)
+        if best is None:
+            return
+        # Where a trial fell short of the model, a limit may be the cause, and then fewer workers reach it.
+        hope = min(1.0, self.measured[best] / self._predicted[best])
+        cheaper = (
+            s for s in open_ if self.expense(s)[:2] < self.expense(best)[:2] or self._is_restarting(s, best)
+        )
+        reach = SAME * lowest
+        yield min(
+            (s for s in cheaper if hope * self._predicted[s] <= reach and self._may_tie(s, reach)),
+            key=self.expense,
+            default=None,
+        )
+        kinds = {_kind(setting) for setting in self.measured}
+        alone = {s: self._predicted[s] for s in open_ if not s.num_workers and _kind(s) not in kinds}
+        if (
+            not any(not setting.num_workers for setting in self.measured)
+            and min(alone.values(), default=math.inf) < DOUBT * lowest
+        ):
+            yield self.cheapest_fast(alone)
+        for name in UNMODELLED:
+            for value in dict.fromkeys(getattr(setting, name) for setting in open_):
+                if _kind(flipped := best.replace(**{name: value})) not in kinds:
+                    yield flipped
+        result = self._tried[best]
+        waits = result.metrics is not None and result.metrics.wait_fraction > WAITING
+        more = [
+            s
+            for s in self._candidates
+            if s.num_workers > best.num_workers > 0 and s == best.replace(num_workers=s.num_workers)
+        ]
+        if (
+            waits
+            and result.cpu_cores < SATURATED * self.model.cores
+            and not self.model.floor_s
+            and not any(s in tried for s in more)
+        ):
+            yield min(more, key=self.expense, default=None)
+
+    def _is_restarting(self, setting: Setting, best: Setting) -> bool:
+        """Say whether a setting is the best one without the persistence that it would add."""
+        added = best.persistent_workers and not self.own.persistent_workers
+        return added and setting == best.replace(persistent_workers=False)
+
+    def _may_tie(self, setting: Setting, reach: float) -> bool:
+        """Rule out a setting if one of its kind with at least its workers and prefetch was too slow."""
+        return not any(
+            _kind(each) == _kind(setting)
+            and each.num_workers >= setting.num_workers
+            and each.backlog >= setting.backlog
+            and each.persistent_workers >= setting.persistent_workers
+            and seconds > reach
+            for each, seconds in self.measured.items()
+        )
+
+    def _may_work(self, setting: Setting) -> bool:
+        """After a failure, go at most halfway from the most workers that worked to the number that failed."""
+        worked = max((each.num_workers for each in self.measured), default=0)
+        for failed in self._failed:
+            alike = (
+                setting.multiprocessing_context == failed.multiprocessing_context
+                and (setting.batch_size or 0) >= (failed.batch_size or 0)
+                and setting.pin_memory >= failed.pin_memory
+                and setting.backlog
+                >= min(failed.backlog, failed.backlog * setting.num_workers / failed.round_size)
+            )
+            below = worked if worked < failed.num_workers else 0
+            if alike and 2 * setting.num_workers >= failed.num_workers + below + bool(failed.num_workers):
+                return False
+        return True
+
+
+def _kind(setting: Setting) -> tuple[object, ...]:
+    """Return what must be the same for one setting's trial to correct another's prediction."""
+    return bool(setting.num_workers), setting.torch_threads, *(getattr(setting, name) for name in UNMODELLED)
+
+
+def _distance(one: Setting, two: Setting) -> tuple[float, ...]:
+    workers = abs(math.log(one.round_size / two.round_size))
+    return workers, one.persistent_workers != two.persistent_workers, abs(one.backlog - two.backlog)

@@ -1,0 +1,66 @@
+"""A real sweep's epoch, where its first second would mislead. A busy machine can only lengthen these."""
+
+import random
+import time
+
+import pytest
+from torch.utils.data import IterableDataset
+
+from tests import zoo
+from tests.routes import one_row
+
+
+def slower_with_index(index):
+    time.sleep(0.0005 + index * 3e-6)
+    return index
+
+
+def test_samples_that_cost_more_later_are_in_the_epoch():
+    row = one_row(zoo.Made(slower_with_index, 4000), batch_size=16, num_workers=0)
+    assert row.epoch_s > 0.85 * 26
+    assert "one part of the epoch" in row.note
+
+
+class SlowDraw:
+    def __len__(self):
+        return 800
+
+    def __iter__(self):
+        time.sleep(2)
+        yield from range(800)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_samplers_draw_is_paid_in_every_epoch(workers):
+    options = {"num_workers": workers, "persistent_workers": True, "sampler": SlowDraw()}
+    row = one_row(zoo.Made(wait=0.002), batch_size=8, **options)
+    assert row.epoch_s > 1.9 + 800 / row.samples_per_s
+
+
+class Buffered(IterableDataset):
+    def __len__(self):
+        return 2000
+
+    def __iter__(self):
+        buffer = []
+        for index in range(2000):
+            time.sleep(0.001)
+            buffer.append(index)
+            if len(buffer) > 600:
+                yield buffer.pop(random.randrange(600))
+        yield from buffer
+
+
+def test_a_shuffle_buffers_fill_is_not_counted_twice():
+    row = one_row(Buffered(), batch_size=10, num_workers=0)
+    assert row.epoch_s < 2000 / row.samples_per_s + row.first_batch_s / 2
+
+
+def test_a_stream_that_is_slow_to_open_is_read_until_it_pauses_again():
+    def pausing(index):
+        time.sleep(0.001 if index % 1200 else 1)
+        return index
+
+    row = one_row(zoo.Stream(pausing), batch_size=10, num_workers=0)
+    assert row.samples_per_s < 1.1 * 1200 / 2.2
+    assert "stalls for" in row.note

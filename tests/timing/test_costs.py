@@ -1,0 +1,83 @@
+"""Figures for an epoch that is unlike its first second, from made-up reads and a simulated loader."""
+
+import itertools
+import random
+
+import pytest
+
+from dlkit.common.caveats import Caution
+from dlkit.common.setting import Setting
+from dlkit.timing.costs import Reads, SampleCosts, summarize_reads
+from dlkit.timing.metrics import metrics
+from dlkit.timing.pace import Pipeline, Work, project
+from tests.timing.simulation import SIZE, Simulation
+
+
+def setting_of(workers, prefetch=2):
+    return Setting(SIZE).replace(num_workers=workers, prefetch_factor=prefetch)
+
+
+def projected(run, costs, workers, prefetch=2):
+    trace = run.trace()
+    return project(metrics(trace), trace, setting_of(workers, prefetch), costs, 64)
+
+
+@pytest.mark.parametrize(
+    "shape", [lambda x: 1 + 9 * x, lambda x: 10 - 9 * x, lambda x: 1 + 9 * x * x, lambda x: 1 + 5 * (x > 0.5)]
+)
+@pytest.mark.parametrize(("workers", "step_s"), [(0, 0), (0, 0.05), (2, 0), (4, 0.02)])
+def test_a_cost_that_changes_with_the_index_is_in_the_epoch(shape, workers, step_s):
+    places = [number * 0.618 % 1 for number in range(32)]
+    costs = summarize_reads([Reads([shape(x) / 2000 for x in places], places)])
+
+    def run():
+        batches = itertools.count()
+        return Simulation(
+            workers, lambda: SIZE * shape(next(batches) / 900) / 2000, step=lambda _: step_s, batches=900
+        )
+
+    found = projected(run(), costs, workers)
+    assert found.epoch_s == pytest.approx(run().real_epoch_s(), rel=0.1)
+    assert found.caveat.code is Caution.COST_VARIES
+
+
+def test_noise_is_seldom_taken_for_a_trend():
+    noise = random.Random(0)
+    places = [number * 0.618 % 1 for number in range(24)]
+    reads = (Reads([noise.lognormvariate(-6, 0.4) for _ in places], places) for _ in range(300))
+    assert sum(summarize_reads([each]).uneven for each in reads) <= 6
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("workers", "prefetch"), [(0, 2), (2, 2), (16, 2), (12, 16)])
+def test_rare_slow_samples_count_whether_or_not_the_trial_met_one(workers, prefetch, seed):
+    noise = random.Random(seed)
+    costs = summarize_reads([Reads([0.001 + 0.6 * (index % 800 == 0) for index in range(16_000)])])
+
+    def load():
+        return SIZE * 0.001 + 0.6 * sum(noise.random() < 1 / 800 for _ in range(SIZE))
+
+    run = Simulation(workers, load, step=lambda _: 0.01, prefetch=prefetch, batches=8000)
+    assert projected(run, costs, workers, prefetch).epoch_s == pytest.approx(run.real_epoch_s(), rel=0.15)
+
+
+def test_deep_prefetch_hides_a_streams_pauses():
+    reads = Reads([0.001 + 1.5 * (index == 1499) for index in range(1500)], opening_s=1.5)
+    costs = summarize_reads([reads])
+    assert (costs.stall_every, costs.buffered) == (1500, False)
+    alone, shallow, deep = (
+        Pipeline(setting_of(*each), costs, Work(0.02), 2).batch_s(None) for each in [(0,), (4,), (4, 32)]
+    )
+    assert alone == pytest.approx(0.02 + SIZE * 0.002, rel=0.03)
+    assert shallow > 1.25 * deep == pytest.approx(1.25 * 0.02)
+
+
+@pytest.mark.parametrize(("tail_s", "buffered"), [(1e-6, True), (0.001, False)])
+def test_a_slow_opening_is_a_buffers_fill_only_if_the_end_comes_free(tail_s, buffered):
+    reads = Reads([0.001] * 2500 + [tail_s] * 1499, opening_s=1.5, ended=True)
+    assert summarize_reads([reads]).buffered == buffered
+
+
+def test_even_data_is_left_as_it_was_measured():
+    trace = Simulation(2, lambda: 0.02, batches=999).trace()
+    assert project(metrics(trace), trace, setting_of(2), SampleCosts((1.0,)), 2) == metrics(trace)

@@ -1,0 +1,179 @@
+"""Advice never silently changes which samples arrive, their randomness, or a cache."""
+
+import functools
+import itertools
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
+
+import dlkit
+from dlkit.checks.state import epoch_state
+from tests import zoo
+from tests.routes import both_routes_slowly, needs_fork
+
+QUIET = {"progress": False, "device": "cpu", "budget_s": 60}
+BRIEF = QUIET | {"max_batches": 8}
+slow = pytest.mark.slow
+pytestmark = needs_fork
+
+
+def said(advice):
+    """Return the caveats, after checking that the card and the text show them all."""
+    for caveat in advice.caveats:
+        assert "".join(caveat.split()) in "".join(str(advice).split())
+        assert caveat[:20] in advice._repr_html_()
+    return " ".join(advice.caveats)
+
+
+class SplitInTwo(IterableDataset):
+    def __iter__(self):
+        info = get_worker_info()
+        for index in itertools.count(info.id % 2, min(2, info.num_workers)) if info else itertools.count():
+            time.sleep(0.002)
+            yield index
+
+
+@both_routes_slowly
+def test_a_stream_is_checked_at_the_worker_count_that_is_advised(route):
+    advice = dlkit.tune(DataLoader(SplitInTwo(), 8, num_workers=2), step=0.004, **QUIET | route)
+    assert advice.settings["num_workers"] == 2
+    assert "Workers repeat one another" in said(advice)
+
+
+class Curriculum(zoo.Made):
+    def set_epoch(self, epoch):
+        self.stage = epoch
+
+
+class Slotted:
+    __slots__ = ("current_epoch",)
+
+    def __init__(self):
+        self.current_epoch = 0
+
+    def __call__(self, index):
+        return index + self.current_epoch
+
+
+def test_persistence_is_withheld_from_data_that_follows_the_epoch():
+    data = Subset(ConcatDataset([Curriculum(length=64, wait=0.002)]), range(64))
+    loader = DataLoader(data, 8, num_workers=2, worker_init_fn=zoo.slow_start)
+    advice = dlkit.tune(loader, num_workers=[2], **BRIEF)
+    assert not advice.results.persistent_workers.any()
+    assert "`dataset.dataset.datasets[0].set_epoch`" in said(advice)
+
+
+@pytest.mark.parametrize(
+    ("data", "name"),
+    [
+        (zoo.Made(Slotted()), "dataset.make.current_epoch"),
+        (zoo.Made(functools.partial(max, {"epoch": 0})), "dataset.make.args[0]['epoch']"),
+        (zoo.Made(functools.partial(max, {"num_epochs": 9, "epoch_length": 5})), None),
+        (zoo.Made(zoo.augmented), None),
+    ],
+)
+def test_an_epoch_is_found_wherever_it_is_kept(data, name):
+    assert epoch_state({"dataset": data}) == name
+
+
+class Drawing(zoo.Made):
+    def __init__(self, rng, draw, chance=1):
+        super().__init__(wait=0.002)
+        self.rng, self.draw, self.chance = rng, draw, chance
+
+    def __getitem__(self, index):
+        self.reads = getattr(self, "reads", 0) + 1
+        return super().__getitem__(index), self.draw(self.rng) if self.reads % self.chance == 0 else 0.0
+
+
+def reseed(worker):
+    get_worker_info().dataset.rng = np.random.default_rng(get_worker_info().seed)
+
+
+def numpy_draw(rng):
+    return rng.random()
+
+
+@pytest.mark.parametrize(
+    ("data", "init", "name"),
+    [
+        (Subset(Drawing(np.random.default_rng(0), numpy_draw), range(9999)), None, "`dataset.dataset.rng`"),
+        (Drawing(np.random.default_rng(0), numpy_draw), reseed, None),
+        pytest.param(Drawing(random.Random(0), numpy_draw, chance=4), None, "`dataset.rng`", marks=slow),
+        pytest.param(
+            Drawing(torch.Generator(), lambda g: torch.rand((), generator=g)),
+            None,
+            "`dataset.rng`",
+            marks=slow,
+        ),
+        pytest.param(
+            zoo.Made(zoo.augmented, wait=0.002), lambda _: np.random.seed(0), "NumPy's global", marks=slow
+        ),
+        pytest.param(Drawing(np.random.default_rng(0), lambda unused: 0.0), None, None, marks=slow),
+    ],
+)
+def test_a_generator_that_would_repeat_in_every_worker_is_named_with_the_remedy(data, init, name):
+    caveats = said(dlkit.tune(DataLoader(data, 4, worker_init_fn=init), num_workers=2, **BRIEF))
+    assert (f"same random numbers from {name or ''}" in caveats) == bool(name)
+    assert ("get_worker_info().seed" in caveats) == bool(name)
+
+
+def read_slowly(index):
+    time.sleep(0.002)
+    return index
+
+
+class Remembering(zoo.Made):
+    def __init__(self):
+        super().__init__(length=2000)
+        self.seen = {}
+
+    def __getitem__(self, index):
+        if index not in self.seen:
+            self.seen[index] = read_slowly(index)
+        return self.seen[index]
+
+
+@pytest.mark.parametrize("data", [Remembering(), zoo.Made(functools.cache(read_slowly), 2000)])
+def test_a_dataset_that_keeps_a_cache_keeps_zero_workers(data):
+    advice = dlkit.tune(DataLoader(data, 20, shuffle=True), **QUIET)
+    assert (advice.settings["num_workers"], advice.speedup) == (0, 1)
+    assert "keeps a cache" in said(advice)
+    assert advice.epoch_s < 2  # the first takes more than 4 s
+    assert "DataLoader(" not in str(advice) + advice._repr_html_()
+
+
+@slow
+def test_a_small_cache_or_one_that_workers_share_rules_out_no_workers(tmp_path):
+    for data in (zoo.Made(functools.lru_cache(512)(read_slowly)), zoo.ColdCache(tmp_path, 100_000)):
+        advice = dlkit.tune(DataLoader(data, 8, shuffle=True), num_workers=[0, 4], **QUIET)
+        assert "cache" not in said(advice)
+
+
+def test_what_you_have_is_the_loader_as_given():
+    advice = dlkit.tune(DataLoader(zoo.Made(wait=0.004), 4), num_workers=4, **QUIET)
+    assert advice.settings["num_workers"] == 4
+    assert advice.speedup > 1.5
+    assert set(advice.results.num_workers) == {0, 4}
+
+
+def test_an_assumed_batch_size_is_said_and_code_never_names_other_data():
+    dataset = range(5)  # noqa: F841  a variable that a careless snippet would load
+    advice = dlkit.tune(range(99), num_workers=0, **BRIEF)
+    assert "batch_size=1 was assumed" in said(advice)
+    assert "DataLoader(YOUR_DATASET," in advice.code
+
+
+def test_pinning_that_cannot_be_measured_is_kept(machine_with):
+    machine_with(None)
+    advice = dlkit.tune(DataLoader(range(99), 4, pin_memory=True), num_workers=0, **BRIEF)
+    assert advice.settings["pin_memory"]
+    assert advice.loader().pin_memory
+    assert advice.training_arguments["dataloader_pin_memory"]
+    assert "kept as you have it" in said(advice)
+    assert "non_blocking=True" in said(advice)
+    assert str(advice).startswith("Keep what you have")
