@@ -55,8 +55,16 @@ SETTING = {
     "bool": "pin_memory persistent_workers in_order shuffle drop_last",
     "float64": "samples_per_s batch_s first_batch_s epoch_s wait_p95_s wait_fraction cpu_cores memory_mb",
 }
-RESULTS = {"string": "run isolation torch_version", "int64": "repeat samples batches", "float64": "total_s"}
-SUMMARY = {"bool": "best", "int64": "repeats", "float64": "samples_per_s_low samples_per_s_high spread"}
+RESULTS = {
+    "string": "run isolation torch_version",
+    "int64": "repeat samples batches ranks",
+    "float64": "total_s samples_per_s_error",
+}
+SUMMARY = {
+    "bool": "best tied recommended",
+    "int64": "repeats",
+    "float64": "samples_per_s_low samples_per_s_high spread",
+}
 COMPARISON = {
     "text": "candidate",
     "int64": "batch_size",
@@ -120,6 +128,9 @@ def test_a_timing():
 def test_advice():
     advice = dlkit.tune(range(99), progress=False, **QUICK)
     assert_members(advice, settings=dict, torch_threads=int, code=str, speedup=float)
+    assert_members(
+        advice, epoch_s=float, speedup_low=float, speedup_high=float, caveats=list, training_arguments=dict
+    )
     keywords = {"batch_size", "num_workers", "pin_memory", "prefetch_factor", "persistent_workers"}
     assert set(advice.settings) == keywords
     assert type(advice.loader()) is torch.utils.data.DataLoader

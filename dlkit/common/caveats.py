@@ -79,9 +79,6 @@ class Caution(Enum):
         "budget_s, or pass a list of higher num_workers."
     )
 
-    NOW_COPIED = (
-        "Workers read copies of the dataset, so whatever it counts or stores as it reads stays in them."
-    )
     NOW_PERSISTENT = (
         "Persistent workers keep their copy of the dataset, and run worker_init_fn once. If you change the "
         "dataset between epochs, tune with persistent_workers=False."

@@ -95,7 +95,9 @@ class Runner(Generic[C]):
         self.end_child()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def run(self, job: Callable[[C], T], *, stall_s: float, deadline: float = math.inf) -> Outcome[T]:
+    def run(
+        self, job: Callable[[C], T], *, stall_s: float, deadline: float = math.inf, metered: bool = True
+    ) -> Outcome[T]:
         """Run a job until it ends, stalls, is stopped or passes `deadline` on the monotonic clock."""
         if reason := self.cut_short(deadline):
             return Outcome(reason)
@@ -108,7 +110,7 @@ class Runner(Generic[C]):
         except OSError as error:
             return Outcome(Failed.NOT_STARTED(error=str(error)))
         child.channel.send((self._defaults, job))
-        outcome: Outcome[T] = self._watch(child, stall_s, deadline)
+        outcome: Outcome[T] = self._watch(child, stall_s, deadline, metered)
         failed = isinstance(outcome.result, Failure)
         if failed or not self._release(child) or self.isolation == "fork":
             self.end_child()
@@ -129,7 +131,7 @@ class Runner(Generic[C]):
             self.end_child()
             self.isolation = "fork"
 
-    def _watch(self, child: launch.Child, stall_s: float, deadline: float) -> Outcome[Any]:
+    def _watch(self, child: launch.Child, stall_s: float, deadline: float, metered: bool) -> Outcome[Any]:
         meter, heartbeat = Meter(child.tree), Heartbeat()
         moved_at = scan_at = time.monotonic()
         moved_cpu_s, steady = 0.0, False
@@ -139,7 +141,7 @@ class Runner(Generic[C]):
             if message not in (None, CLOSED):
                 kind, content = message
                 if kind == "result":
-                    return Outcome(content[0], meter.cost(), content[1])
+                    return Outcome(content[0], meter.cost() if metered else Cost(), content[1])
                 if heartbeat.booting and not content.booting and not content.batches:
                     meter.restart()
                 heartbeat, moved_at = content, now

@@ -20,6 +20,7 @@ from dlkit.study.probes import Survey
 T = TypeVar("T")
 
 PROBE_S = 3.0
+MOST_CHECKED = 16  # workers, for a map-style dataset
 
 
 class Guards:
@@ -29,9 +30,8 @@ class Guards:
         self._plan, self._runner, self._deadline = plan, runner, deadline
         self._verdicts: dict[tuple[str | None, int], Verdict] = {}
         self.slack_s = 0.0  # allowed to a probe on top of PROBE_S, for data that is slow to start
-        self.every_count = (
-            False  # whether a map-style dataset is checked at each worker count, as a stream is
-        )
+        # If set, a map-style dataset is checked with a setting's own workers, and at least this many.
+        self.likely_workers: int | None = None
 
     @cached_property
     def survey(self) -> Survey | Failure:
@@ -65,14 +65,21 @@ class Guards:
         workers, stream = setting.num_workers, self._plan.workload.is_stream
         if workers < 1 + stream:
             return None
-        verdict = self._at(setting, max(2, workers) if stream or self.every_count else 2)
+        count = workers if stream else 2
+        if not stream and self.likely_workers is not None:
+            count = max(2, min(workers, MOST_CHECKED))
+            # These workers are among any greater number, so a pass with more holds for them.
+            more = max([min(self.likely_workers, MOST_CHECKED), *(n for _, n in self._verdicts)])
+            if more > count and not isinstance(passed := self._at(setting, more), Failure):
+                return passed
+        verdict = self._at(setting, count)
         in_any_worker = isinstance(verdict, Failure) and verdict.fields.get("in_any_worker")
         return verdict if workers > 1 or in_any_worker else None
 
     def probe(self, job: Callable[[TrialContext], T], seconds: float = 0) -> T | Failure:
         """Run a job that must end soon after `seconds`."""
         stall_s = max(1.5, min(self._plan.stall_s, PROBE_S)) + self.slack_s + seconds
-        return self._runner.run(job, stall_s=stall_s, deadline=self._deadline).result
+        return self._runner.run(job, stall_s=stall_s, deadline=self._deadline, metered=False).result
 
     def allow_for(self, start_up_s: float) -> None:
         """Give probes the time that a trial needed to start, and repeat a survey that lacked it."""

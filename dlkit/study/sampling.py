@@ -15,11 +15,12 @@ from dlkit.common.setting import Setting
 from dlkit.process import machine
 from dlkit.study import probes
 from dlkit.study.context import TrialContext
-from dlkit.timing.costs import SLOW_OPENING_S, STALL_FACTOR, STALL_S, Reads
+from dlkit.timing.costs import SLOW_OPENING_S, STALL_FACTOR, STALL_S, Reads, SampleCosts
 
 MOST_KEYS = 50_000
 LEAST_RUNS = 9  # for a trend to show
-MOST_READERS = 32
+MOST_READERS = 12
+MOST_SLOW_READERS, SLOW_S = 32, 0.1  # where so few samples are read that trials may not fit at all
 MOST_SPAWNED_READERS = 4  # each of these takes seconds to start
 GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -35,7 +36,7 @@ class ReadLimits:
 
 
 GLANCE = ReadLimits(0.3, 2.0, reads=96)
-THOROUGH = ReadLimits(1.2, 3.0)
+THOROUGH = ReadLimits(0.7, 2.5)
 STREAM = ReadLimits(2.0, 6.0, reads=200_000)
 
 
@@ -48,9 +49,10 @@ class Order:
     batched: bool
     fixed: bool  # the same in every epoch
     seed: float
+    bulk: bool | None  # whether to read a batch at a time; None to find that out
 
 
-def order_of(loader: DataLoader[Any], setting: Setting) -> Order:
+def order_of(loader: DataLoader[Any], setting: Setting, bulk: bool | None = None) -> Order:
     """Draw a map-style loader's keys."""
     keys: Sequence[Any]
     batch = loader.batch_size or 1
@@ -66,7 +68,7 @@ def order_of(loader: DataLoader[Any], setting: Setting) -> Order:
         keys = range(len(loader.sampler))
     else:
         keys = list(islice(loader.sampler, MOST_KEYS))
-    return Order(keys, batch, loader.batch_sampler is not None, not setting.shuffle, random.random())
+    return Order(keys, batch, loader.batch_sampler is not None, not setting.shuffle, random.random(), bulk)
 
 
 def read_alone(setting: Setting, limits: ReadLimits, context: TrialContext) -> list[Reads]:
@@ -77,18 +79,18 @@ def read_alone(setting: Setting, limits: ReadLimits, context: TrialContext) -> l
     return [time_keys(order_of(loader, setting), limits, loader.dataset)]
 
 
-def read_together(setting: Setting, limits: ReadLimits, context: TrialContext) -> list[Reads]:
-    """Time a map-style dataset's samples in all of a setting's workers at once."""
-    order = order_of(context.loader(setting.replace(num_workers=0)), setting)
-    return probes.in_workers(setting, lambda dataset: time_keys(order, limits, dataset), context)[0]
+def read_together(setting: Setting, alone: Reads, context: TrialContext) -> list[Reads]:
+    """Time a map-style dataset's samples in all of a setting's workers at once, as one read them alone."""
+    order = order_of(context.loader(setting.replace(num_workers=0)), setting, bulk=alone.each > 1)
+    return probes.in_workers(setting, lambda dataset: time_keys(order, THOROUGH, dataset), context)[0]
 
 
-def reader_count(setting: Setting, cpu_share: float) -> int:
+def reader_count(setting: Setting, costs: SampleCosts) -> int:
     """Return how many workers can read at once without waiting for a core."""
     cores = machine.usable_cores()
     forked = setting.replace(num_workers=1).multiprocessing_context == "fork"
-    most = MOST_READERS if forked else MOST_SPAWNED_READERS
-    return min(most, max(2, cores // 2, int(0.5 * cores / max(cpu_share, 1e-3))))
+    most = (MOST_SLOW_READERS if costs.mean_s > SLOW_S else MOST_READERS) if forked else MOST_SPAWNED_READERS
+    return min(most, max(2, cores // 2, int(0.5 * cores / max(costs.cpu_share, 1e-3))))
 
 
 def time_keys(
@@ -101,7 +103,8 @@ def time_keys(
     if not order.keys:
         return Reads()
     started, info = time.perf_counter(), get_worker_info()
-    each = order.batch if order.batched and _fetches_in_bulk(dataset, order.keys) else 1
+    bulk = order.batched and _fetches_in_bulk(dataset, order.keys) if order.bulk is None else order.bulk
+    each = order.batch if bulk else 1
     reads, stalled = Reads(each=each, batch=order.batch), False
     length = each * (3 if order.fixed and each == 1 else 1)
     runs = _spread(max(1, len(order.keys) // length), order.seed)
@@ -169,14 +172,14 @@ def _spread(count: int, seed: float) -> Iterator[int]:
 
 def _fetches_in_bulk(dataset: Any, keys: Sequence[Any]) -> bool:
     """Say whether `__getitems__` is cheaper than a read for each key. A wrapper's often is not."""
-    if not getattr(dataset, "__getitems__", None) or len(keys) < 6:
+    if not getattr(dataset, "__getitems__", None) or len(keys) < 12:
         return False
     seconds = []
     try:
-        for own in (keys[:1], keys[1:2], keys[2:6]):
+        for own in (keys[:1], keys[1:2], keys[2:3], keys[3:4], keys[4:12]):
             before = time.perf_counter()
             fetch(dataset, own)
             seconds.append(time.perf_counter() - before)
     except Exception:  # noqa: BLE001  a trial will report the error
         return False
-    return seconds[2] < 2.5 * min(seconds[:2])
+    return seconds[-1] < 3 * min(seconds[:-1])

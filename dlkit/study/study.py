@@ -131,9 +131,9 @@ class Study:
         limits = sampling.STREAM if stream else sampling.GLANCE
         reads = self.guards.probe(partial(sampling.read_alone, setting, limits), 2 * limits.longest_s)
         costs = None if isinstance(reads, Failure) else summarize_reads(reads)
-        if costs and stalls and not stream:
-            readers = setting.replace(num_workers=sampling.reader_count(setting, costs.cpu_share))
-            job = partial(sampling.read_together, readers, sampling.THOROUGH)
+        if costs and stalls and not stream and not isinstance(reads, Failure):
+            readers = setting.replace(num_workers=sampling.reader_count(setting, costs))
+            job = partial(sampling.read_together, readers, reads[0])
             reads = self.guards.probe(job, 2 * sampling.THOROUGH.longest_s)
             costs = costs if isinstance(reads, Failure) else summarize_reads(reads)
         self.sample_costs = costs or self.sample_costs

@@ -13,6 +13,7 @@ from dlkit.timing.costs import STALL_S, SampleCosts
 from dlkit.timing.metrics import Metrics
 from dlkit.timing.trace import Trace
 
+JITTER = 0.05  # lost where workers only just keep up with the loop, as each then waits for the other at times
 SIMULATED_STALLS = 100
 SIMULATED_SHARDS = 3
 LONGEST_GAP = 150  # in batches; rarer stalls are simulated at this gap, and their delay is scaled down
@@ -46,7 +47,9 @@ class Pipeline:
         if not self.setting.num_workers:
             return load_s + self.loop.seconds
         cpu_s = self.size * sample_s * self.costs.cpu_share + self.packing_s + self.loop.cpu_s
-        return max(self.loop.seconds, load_s / self.setting.num_workers, cpu_s / self.cores)
+        load_s /= self.setting.num_workers
+        slower_s, quicker_s = max(load_s, self.loop.seconds, 1e-12), min(load_s, self.loop.seconds)
+        return max(slower_s * (1 + JITTER * (quicker_s / slower_s) ** 6), cpu_s / self.cores)
 
     def batch_s(self, batches: float | None) -> float:
         """Return the mean time between batches, over an epoch of so many."""
@@ -59,7 +62,8 @@ class Pipeline:
         shape = setting.round_size, setting.backlog or 1, int(min(batches or math.inf, 10**6))
         loop_s = self.loop.seconds if setting.num_workers else 0.0
         delay_s = _stall_delay_s(load_s, loop_s, costs.stall_s, gap, costs.stream, *shape)
-        least_s = 0.0 if costs.stream else self.calm_s(costs.mean_s)
+        paid = max(0.0, 1 - setting.round_size * gap / (batches or math.inf)) if costs.stream else 1
+        least_s = self.calm_s(fmean(costs.usual_s) + paid * costs.stall_s / costs.stall_every)
         return max(least_s, calm_s + delay_s * (setting.in_order or not setting.num_workers))
 
 

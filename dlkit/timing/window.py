@@ -28,6 +28,7 @@ class WindowLimits:
     min_s: float = 0.3
     max_s: float = 1.0
     max_batches: int | None = None
+    most_warm_rounds: float = math.inf  # of the backlog that is let pass before the window
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ class _StopRule:
         if len(trace) < trace.warm_from:
             return False
         elapsed = (trace.done[-1] - ready) / SECOND
-        if len(trace) >= self._backlog:
+        if len(trace) >= min(self._backlog, self._limits.most_warm_rounds * self._round):
             return (trace.done[-1] - trace.done[0]) / SECOND >= WARM_S or elapsed >= STARVED_S
         return elapsed >= STARVED_S and sum(trace.steps(range(len(trace)))) <= (1 - STARVED_SHARE) * elapsed
 

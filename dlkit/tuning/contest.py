@@ -117,6 +117,6 @@ class Contest:
         return not others or own_s > PLAIN_GAIN * min(others)
 
     def _add(self, results: list[Result], setting: Setting, planner: Planner) -> bool:
-        result = self.measure(setting, planner.slow_batches(setting) if planner.is_slow(setting) else None)
+        result = self.measure(setting, planner.most_batches(setting))
         results.extend([result] if result else [])
         return result is not None

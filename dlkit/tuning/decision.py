@@ -1,6 +1,7 @@
 """From the finalists' interleaved times to a verdict. These are pure functions."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,9 @@ SAME = 1.02  # settings this close count as tied, however steady their times
 TIED = 1.04  # and so do those this close that cannot be told apart
 MARGIN = 1.05  # a cheaper setting must be shown to be no slower than this
 NOISY = 1.15  # a gain this large that cannot be ruled out is worth another look
-PLAIN_GAIN, PREDICTED_GAIN = 1.5, 1.2  # a gain this large in every round needs only the model's agreement
+# A gain this large in one round, or its square root in each of several, needs only the model's agreement.
+PLAIN_GAIN, PREDICTED_GAIN = 1.5, 1.2
+ROUGH = 0.07  # an epoch whose standard error is above this is worth another look
 
 Times = Mapping[Setting, Sequence[float]]
 
@@ -69,11 +72,14 @@ def decide(
     if own not in times:
         return Decision(_cheapest_tied(others, expense), "rescue", Speedup(math.nan))
     gains = {setting: speedup(times[own], each) for setting, each in others.items()}
-    strict = 1 - 2 * FALSE_GAIN / (max(1, len(others)) * len(LOOKS))
+    looks = len(LOOKS) if len(times[own]) >= LOOKS[0] else 1
+    strict = 1 - 2 * FALSE_GAIN / (max(1, len(others)) * looks)
 
     def is_faster(setting: Setting) -> bool:
         least = min(old / new for old, new in zip(times[own], times[setting], strict=False))
-        plain = least > PLAIN_GAIN and predict(own) > PREDICTED_GAIN * predict(setting)
+        plain = least ** min(2, len(times[own]), len(times[setting])) > PLAIN_GAIN and predict(
+            own
+        ) > PREDICTED_GAIN * predict(setting)
         return plain or (gains[setting].ratio > TIED and speedup(times[own], times[setting], strict).low > 1)
 
     if proven := {setting: each for setting, each in others.items() if is_faster(setting)}:
@@ -96,7 +102,8 @@ def is_clear(times: Times, decision: Decision) -> bool:
     chosen, gain = times[decision.setting], decision.speedup
     rivals = [speedup(chosen, each) for setting, each in times.items() if setting != decision.setting]
     no_better = all(rival.high < (NOISY if rival.ratio <= SAME else MARGIN) for rival in rivals)
-    return decision.verdict != "noisy" and no_better and not gain.high > NOISY**2 * gain.ratio
+    rough = len(chosen) > 1 and statistics.stdev(map(math.log, chosen)) > ROUGH * math.sqrt(len(chosen))
+    return decision.verdict != "noisy" and no_better and not rough and not gain.high > NOISY**2 * gain.ratio
 
 
 def _cheapest_tied(times: Times, expense: Callable[[Setting], Any]) -> Setting:

@@ -16,8 +16,6 @@ from dlkit.tuning.run import TuningRun
 
 STILL_IMPROVING = 1.1
 TENSOR_GAIN = 1.05
-# One trial's doubt about its own figure, which an interval over several trials replaces.
-_OF_ONE_TRIAL = (Caution.UNSETTLED, Caution.ONE_ROUND)
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,11 @@ def gather_evidence(run: TuningRun) -> Evidence:
             choice, speedup=Speedup(choice.speedup.ratio), rival=choice.rival and Speedup(choice.rival.ratio)
         )
     rounds = len(times[choice.setting])
-    left_out = {Caution.WHOLE_EPOCHS, *(_OF_ONE_TRIAL if rounds > 1 else ())}
+    left_out = {
+        Caution.WHOLE_EPOCHS,
+        Caution.ONE_ROUND,
+        *[Caution.UNSETTLED] * (rounds > 1),
+    }  # the rounds say more
     said = [caveat for code, caveat in notes.items() if code not in left_out]
     if run.unconfirmed and isinstance(verdict := run.study.guards.verdict(run.unconfirmed), Caveat):
         said.append(verdict)

@@ -12,12 +12,13 @@ from dlkit.tuning.decision import SAME
 from dlkit.tuning.model import Model
 
 GAIN = 1.04  # a smaller predicted gain is not worth a trial
-CLOSE = 1.12  # a setting whose one trial was this near the best may yet be the best
+CLOSE = 1.15  # a noisy trial this near the best may yet be the best
 DOUBT = 1.5  # the model may be this wrong about a kind of setting that has had no trial
 WAITING = 0.05  # a loop that waits for more than this share of its time may want more workers
 SATURATED = 0.85  # of the cores
 FINALISTS = 3
-SLOW_ROUND_S = 0.3  # two rounds of batches make a trial, where one takes this long
+SLOW_ROUND_S = 0.3  # one round of batches makes a window, where it takes this long
+STARVED = 0.07  # a loop that is busy for less than this share of its time has no backlog to let pass
 WINDOW_S, OVERHEAD_S, CHECK_S = 0.45, 0.1, 0.5
 UNMODELLED = ("pin_memory", "batch_size", "in_order", "multiprocessing_context")
 
@@ -29,6 +30,7 @@ class Result:
     setting: Setting
     metrics: Metrics | None
     cpu_cores: float = 0.0
+    error: float = 0.0  # the relative standard error of its rate
 
 
 class Planner:
@@ -72,28 +74,45 @@ class Planner:
     def finalists(self) -> list[Setting]:
         """Return the tried candidates that may be the answer, other than the user's own setting."""
         tried = {s: self.measured[s] for s in self._candidates if s in self.measured}
-        lowest = min(tried.values(), default=math.inf)
-        close = sorted((s for s in tried if tried[s] <= CLOSE * lowest), key=tried.__getitem__)
-        ranked = dict.fromkeys([self.cheapest_fast(tried, GAIN), *close])
-        return [setting for setting in ranked if setting and setting != self.own][:FINALISTS]
-
-    def is_slow(self, setting: Setting) -> bool:
-        return self.model.load_s(setting) > SLOW_ROUND_S
+        ranked = sorted(tried, key=tried.__getitem__)
+        if not ranked:
+            return []
+        lowest, error = tried[ranked[0]], self._tried[ranked[0]].error
+        close = [
+            s
+            for s in ranked
+            if tried[s] <= lowest * min(CLOSE, SAME + math.hypot(error, self._tried[s].error))
+        ]
+        # A setting is out if a cheaper challenger was about as fast.
+        others = [setting for setting in close if setting != self.own]
+        return [
+            setting
+            for setting in others
+            or [each for each in ranked if each != self.own and tried[each] <= CLOSE * lowest][:1]
+            if not any(
+                self.expense(s) < self.expense(setting) and tried[s] <= SAME * tried[setting] for s in others
+            )
+        ][:FINALISTS]
 
     def trial_s(self, setting: Setting) -> float:
         """Return about how long a trial takes."""
         if (tried := self._tried.get(setting)) and tried.metrics:
             return tried.metrics.total_s + OVERHEAD_S
         model, batch_s = self.model, self.model.batch_s(setting)
-        batches = min(setting.backlog + 2 * setting.round_size, model.batches(setting) or math.inf)
-        if self.is_slow(setting):
-            batches = min(batches, self.slow_batches(setting))
+        warm_up = min(setting.backlog, 2 * setting.round_size) if model.costs.stall_s else setting.backlog
+        batches = min(
+            self.most_batches(setting) or warm_up + 2 * setting.round_size, model.batches(setting) or math.inf
+        )
         running_s = max(batches * batch_s, model.load_s(setting)) + WINDOW_S
         return model.start_s(setting) + model.costs.opening_s + running_s + OVERHEAD_S
 
-    def slow_batches(self, setting: Setting) -> int:
-        """Return the batches that make a trial where they are slow: a round to warm up, and a round."""
-        return max(2, 2 * setting.round_size)
+    def most_batches(self, setting: Setting) -> int | None:
+        """Return the batches that make a trial where they are slow: the warm-up, and one round."""
+        model, size = self.model, setting.round_size
+        starved = model.pipeline(setting).loop.seconds < STARVED * model.batch_s(setting)
+        batches = (size if starved else max(size, setting.backlog)) + size
+        fits = batches + setting.backlog <= (model.batches(setting) or math.inf)
+        return batches if fits and model.load_s(setting) > SLOW_ROUND_S else None
 
     def first_trial_s(self, setting: Setting) -> float:
         """Return `trial_s` with the data check that comes with a new worker count."""
@@ -107,17 +126,16 @@ class Planner:
         yield self.cheapest_fast(faster)
         if best is None:
             return
-        # Where a trial fell short of the model, a limit may be the cause, and then fewer workers reach it.
-        hope = min(1.0, self.measured[best] / self._predicted[best])
-        cheaper = (
-            s for s in open_ if self.expense(s)[:2] < self.expense(best)[:2] or self._is_restarting(s, best)
-        )
-        reach = SAME * lowest
-        yield min(
-            (s for s in cheaper if hope * self._predicted[s] <= reach and self._may_tie(s, reach)),
-            key=self.expense,
-            default=None,
-        )
+        # Where a trial fell far short of the model, a limit may be the cause, which fewer workers also reach.
+        predicted = self._predicted[best]
+        reach = SAME * (lowest if lowest > CLOSE * predicted else predicted)
+        cheaper = [
+            s for s in open_ if self.expense(s)[:2] < self.expense(best)[:2] and self._predicted[s] <= reach
+        ]
+        yield min((s for s in cheaper if self._may_tie(s, SAME * lowest)), key=self.expense, default=None)
+        restarting = best.replace(persistent_workers=self.own.persistent_workers)
+        if self.belief(restarting) <= SAME * lowest:
+            yield restarting
         kinds = {_kind(setting) for setting in self.measured}
         alone = {s: self._predicted[s] for s in open_ if not s.num_workers and _kind(s) not in kinds}
         if (
@@ -130,7 +148,10 @@ class Planner:
                 if _kind(flipped := best.replace(**{name: value})) not in kinds:
                     yield flipped
         result = self._tried[best]
-        waits = result.metrics is not None and result.metrics.wait_fraction > WAITING
+        found = result.metrics
+        waits = (
+            found is not None and found.wait_fraction - 1.5 * self.model.receive_s / found.batch_s > WAITING
+        )
         more = [
             s
             for s in self._candidates
@@ -143,11 +164,6 @@ class Planner:
             and not any(s in tried for s in more)
         ):
             yield min(more, key=self.expense, default=None)
-
-    def _is_restarting(self, setting: Setting, best: Setting) -> bool:
-        """Say whether a setting is the best one without the persistence that it would add."""
-        added = best.persistent_workers and not self.own.persistent_workers
-        return added and setting == best.replace(persistent_workers=False)
 
     def _may_tie(self, setting: Setting, reach: float) -> bool:
         """Rule out a setting if one of its kind with at least its workers and prefetch was too slow."""

@@ -27,7 +27,7 @@ from dlkit.timing.counting import length_of
 from dlkit.timing.pace import Work
 from dlkit.tuning.model import Model
 
-ALONE = sampling.ReadLimits(0.3, 0.6, reads=2000, least_runs=3)
+ALONE = sampling.ReadLimits(0.2, 0.6, reads=2000, least_runs=3)
 STREAM_SHARE = 0.2  # of the budget, at most, for reading a stream until it pauses
 KEPT_READS = 16
 STEP_S, THREADS_S = 0.1, 1.0  # for the step at one thread count, and at all the others together
@@ -48,6 +48,7 @@ class Alone:
     repeated: list[Any] = field(default_factory=list)  # keys that were far quicker the second time
     cached_s: float = 0.0  # for a sample, that second time
     own_generators: bool = False
+    draws_globally: bool = True
     collate: Work = field(default_factory=Work)
     send: Work = field(default_factory=Work)
     receive: Work = field(default_factory=Work)
@@ -82,8 +83,8 @@ def run_probe(study: Study, setting: Setting, threads: Sequence[int], most_worke
 
     readers, floor_s, starts = 1, 0.0, {}
     if not stream and most_workers and not (cached and not setting.num_workers):
-        readers = min(most_workers, sampling.reader_count(setting, costs.cpu_share))
-        job = partial(_look_together, setting.replace(num_workers=readers))
+        readers = min(most_workers, sampling.reader_count(setting, costs))
+        job = partial(_look_together, setting.replace(num_workers=readers), alone.reads)
         if together := study.probe(job, 2 * sampling.THOROUGH.longest_s):
             reads, starts[readers] = together
             seconds = [each / reader.each for reader in reads for each in reader.seconds]
@@ -122,6 +123,7 @@ def _look_alone(
     loader = context.loader(setting.replace(num_workers=0, pin_memory=False, torch_threads=1))
     dataset, batched = loader.dataset, loader.batch_sampler is not None
     samples: list[Any] = []
+    states = {name: each() for name, each in state.generators({}).items()}
     if context.workload.is_stream:
         reads = sampling.time_stream(
             dataset, limits, lambda item: samples.extend([item][: KEPT_READS - len(samples)])
@@ -156,6 +158,7 @@ def _look_alone(
             return loader.collate_fn(list(islice(cycle(samples), setting.batch_size or reads.batch)))
 
         batch, alone.collate = collate(), _timed(collate, 0.02)
+        alone.draws_globally = any(each() != states[name] for name, each in state.generators({}).items())
         with suppress(Exception):  # a batch that cannot be sent may still suit zero workers
             alone.send, alone.receive, alone.tensors = _time_handover(collate)
         steps = _time_steps(batch, setting, threads, context)
@@ -241,9 +244,9 @@ def _is_cached(first_s: float, again_s: float) -> bool:
     return first_s > max(CACHE_FACTOR * again_s, again_s + CACHE_S)
 
 
-def _look_together(setting: Setting, context: TrialContext) -> tuple[list[Reads], float]:
+def _look_together(setting: Setting, alone: Reads, context: TrialContext) -> tuple[list[Reads], float]:
     started = time.perf_counter_ns()
-    reads = sampling.read_together(setting, sampling.THOROUGH, context)
+    reads = sampling.read_together(setting, alone, context)
     return reads, (max(context.workers.status.ready if context.workers else [started]) - started) / 1e9
 
 

@@ -11,6 +11,7 @@ from dlkit.checks import state
 from dlkit.common.failures import Failed, Failure
 from dlkit.common.setting import Setting
 from dlkit.process import machine
+from dlkit.results.ties import UNKNOWN_ERROR
 from dlkit.study.probes import Survey
 from dlkit.study.study import OnProgress, Study
 from dlkit.study.trial import Trial
@@ -26,7 +27,7 @@ from dlkit.tuning.model import Model
 from dlkit.tuning.planner import Result
 from dlkit.tuning.safety import Hazards, Room
 
-LIMITS = WindowLimits(min_s=0.3, max_s=0.6)
+LIMITS = WindowLimits(min_s=0.3, max_s=0.45)
 UNKNOWN_SAMPLE_S = 0.001  # ranks the settings to fall back on, where nothing has worked yet
 
 
@@ -62,7 +63,6 @@ class TuningRun:
 
     def run(self) -> None:
         study, base = self.study, self.study.plan.base
-        study.guards.every_count = True
         threads, most_workers = self.choices["torch_threads"], max(self.choices["num_workers"])
         self.probe = probe.run_probe(study, base, threads, most_workers)
         self.report_progress()
@@ -84,6 +84,9 @@ class TuningRun:
             may_keep=base.replace() == self.own,
             tried=first,
         )
+        likely = self.contest.planner.cheapest_fast(self.contest.planner.beliefs)
+        forked = likely is not None and likely.multiprocessing_context == "fork"
+        study.guards.likely_workers = (likely.num_workers if likely else 0) + 2 * forked  # forks are cheap
         self.contest.run()
         self._choose_without_trials(self.contest)
         study.raise_if_stopped()
@@ -127,19 +130,33 @@ class TuningRun:
         """Watch two workers, unless torch seeds every generator that they could draw from."""
         workload = self.study.plan.workload
         seeds_itself = workload.is_stream or "worker_init_fn" in workload.options
-        if self.probe and not self.probe.alone.own_generators and not seeds_itself:
+        if (
+            self.probe
+            and not self.probe.alone.own_generators
+            and not (seeds_itself and self.probe.alone.draws_globally)
+        ):
             return []
         return probe.repeated_generators(self.study, self.study.plan.base)
 
     def _measure(self, setting: Setting, most_batches: int | None) -> Result | None:
         most_batches = min(filter(None, (most_batches, self.study.plan.max_batches)), default=None)
         repeat = sum(each.setting == setting for each in self.trials)
-        trial = self.study.measure(setting, repeat, replace(LIMITS, max_batches=most_batches))
+        limits = replace(LIMITS, max_batches=most_batches)
+        if (
+            self.probe and self.probe.model.costs.stall_s
+        ):  # its queue is deep, and the projection allows for it
+            limits = replace(limits, most_warm_rounds=2)
+        trial = self.study.measure(setting, repeat, limits)
         if trial.failure and trial.failure.code is Failed.OUT_OF_TIME:
             return None
         self.trials.append(trial)
         self.report_progress()
-        return Result(setting, trial.metrics if trial.status == "ok" else None, trial.cost.cpu_cores or 0)
+        return Result(
+            setting,
+            trial.metrics if trial.status == "ok" else None,
+            trial.cost.cpu_cores or 0,
+            trial.error or UNKNOWN_ERROR,
+        )
 
     def _time_tensor_loader(self, round_number: int) -> None:
         if self.source is None or self.contest is None or round_number > LOOKS[0]:

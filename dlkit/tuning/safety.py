@@ -41,8 +41,6 @@ class Hazards:
             yield code(name=self.epoch)
         elif advised.persistent_workers and not own.persistent_workers:
             yield Caution.NOW_PERSISTENT()
-        elif workers and not own.num_workers:
-            yield Caution.NOW_COPIED()
         if self.cache:
             yield Caution.CACHE_COPIED(kept=advised.persistent_workers) if workers else Caution.CACHE_KEPT()
         if workers and self.generators:

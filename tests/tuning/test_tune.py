@@ -1,4 +1,6 @@
 import math
+import os
+import signal
 
 import pytest
 import torch
@@ -33,6 +35,10 @@ def test_a_slow_worker_start_gets_persistent_workers_and_code_that_runs(route):
     assert advice.settings["persistent_workers"]
     assert advice.speedup > 1.5
     assert "persistent workers" in str(advice)
+    assert advice.speedup_low < advice.speedup < advice.speedup_high
+    assert advice.epoch_s > 64 * 0.004 / 2
+    assert advice.training_arguments["dataloader_persistent_workers"]
+    assert any("Persistent workers keep their copy" in caveat for caveat in advice.caveats)
     assert "interval" in advice._repr_html_()
     assert set(advice.results.status) == {"ok"}
     for loader in (advice.loader(), pasted(advice.code, train_loader=train_loader)["train_loader"]):
@@ -49,12 +55,13 @@ def test_tiny_rows_get_no_workers_and_an_offer_of_the_tensor_loader(route):
         budget_s=60,
         num_workers=[0, 2],
         prefetch_factor=2,
-        torch_threads=1,
+        torch_threads=torch.get_num_threads(),
         max_batches=300,
         **QUIET | route,
     )
     assert advice.settings["num_workers"] == 0
-    offer = str(advice).partition("TensorDataLoader is faster still")[2]
+    assert str(advice).startswith("Use TensorDataLoader")
+    offer = str(advice).partition("To stay with a DataLoader")[0]
     fast = pasted(offer[offer.index("import dlkit") :], loader=loader)["loader"]
     labels = torch.cat([labels for _, labels in fast]).tolist()
     assert labels != sorted(labels) == list(range(4000))
@@ -71,6 +78,46 @@ def test_a_setting_that_repeats_the_stream_is_replaced_and_the_reason_is_given()
 def test_when_nothing_works_the_error_is_the_datasets_own():
     with pytest.raises(RuntimeError, match=r"No setting could be measured.*index 37"):
         dlkit.tune(zoo.Made(zoo.fail_at_37), batch_size=64, budget_s=10, **QUIET)
+
+
+@pytest.mark.parametrize("call", [dlkit.tune, dlkit.diagnose])
+@pytest.mark.parametrize("reads", [1, 1500])
+def test_an_interrupt_gives_what_is_known_marked_as_partial(call, reads, tmp_path, capsys):
+    kernel, log = os.getpid(), tmp_path / "reads"
+
+    def read(index):
+        with log.open("ab", buffering=0) as file:
+            file.write(b".")
+            if file.tell() == reads:
+                os.kill(kernel, signal.SIGINT)
+        return index
+
+    answer = call(DataLoader(zoo.Made(read, wait=0.001), 8, num_workers=1), device="cpu")
+    assert str(answer).startswith("Partial answer.")
+    assert "Stopped early" in answer._repr_html_()
+    assert "100%" not in capsys.readouterr().err
+
+
+def test_a_caveat_on_the_trials_reaches_the_card(monkeypatch):
+    monkeypatch.setattr("dlkit.study.study.machine_was_busy", lambda cost: True)
+    advice = dlkit.tune(range(99), batch_size=4, num_workers=0, max_batches=8, **QUIET)
+    assert sum("Busy machine" in caveat for caveat in advice.caveats) == 1
+    assert "Busy machine" in advice._repr_html_()
+
+
+@pytest.mark.slow
+def test_batches_too_slow_for_any_trial_get_a_prediction_that_says_so():
+    advice = dlkit.tune(DataLoader(zoo.Made(wait=0.2), 128), step=0.02, **QUIET)
+    assert advice.settings["num_workers"] >= 4
+    assert math.isnan(advice.speedup_low)
+    assert "Still improving" in " ".join(advice.caveats)
+    assert "predicted from single samples" in " ".join(advice.caveats)
+
+
+@pytest.mark.slow
+def test_batches_of_many_tiny_tensors_get_no_workers():
+    loader = DataLoader(zoo.Made(lambda index: [index] * 128), 16, num_workers=2)
+    assert dlkit.tune(loader, **QUIET).settings["num_workers"] == 0
 
 
 class Table(zoo.Made):
