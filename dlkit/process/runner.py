@@ -26,6 +26,7 @@ from dlkit.process import faults, launch, machine, transport
 from dlkit.process.channel import CLOSED
 from dlkit.process.child import CONTEXT_FILE, ProcessDefaults
 from dlkit.process.job import Heartbeat, JobContext
+from dlkit.process.locks import SharedLocks
 from dlkit.process.meter import Cost, Meter
 from dlkit.process.tree import ProcessTree
 
@@ -73,7 +74,7 @@ class Runner(Generic[C]):
         internals.require()
         self._make_context, self._parts, self._stop = make_context, parts, stop
         self._workers_exit_early = workers_exit_early
-        self._defaults = ProcessDefaults()
+        self._defaults, self._locks = ProcessDefaults(), SharedLocks(parts)
         self._child: launch.Child | None = None
         self._may_fork = isolation == "auto" and not accelerated and sys.platform == "linux"
         if isolation == "auto":
@@ -190,6 +191,7 @@ class Runner(Generic[C]):
                 return Outcome(context.attempt(job), meter.cost(), context.caveats)
             finally:
                 context.close()
+                self._locks.restore()
 
     def cut_short(self, deadline: float) -> Failure | None:
         """Say why no more work may be done, if that is so."""
@@ -202,6 +204,7 @@ class Runner(Generic[C]):
         child, self._child = self._child, None
         if child:
             child.end()
+            self._locks.restore()
 
     def _log(self) -> str:
         path = self._scratch / launch.LOG_FILE

@@ -30,7 +30,7 @@ class Guards:
         self._plan, self._runner, self._deadline = plan, runner, deadline
         self._verdicts: dict[tuple[str | None, int], Verdict] = {}
         self.slack_s = 0.0  # allowed to a probe on top of PROBE_S, for data that is slow to start
-        # If set, a map-style dataset is checked with a setting's own workers, and at least this many.
+        # If set, a map-style dataset is checked with a setting's forked workers, and at least this many.
         self.likely_workers: int | None = None
 
     @cached_property
@@ -66,7 +66,7 @@ class Guards:
         if workers < 1 + stream:
             return None
         count = workers if stream else 2
-        if not stream and self.likely_workers is not None:
+        if not stream and self.likely_workers is not None and setting.multiprocessing_context == "fork":
             count = max(2, min(workers, MOST_CHECKED))
             # These workers are among any greater number, so a pass with more holds for them.
             more = max([min(self.likely_workers, MOST_CHECKED), *(n for _, n in self._verdicts)])

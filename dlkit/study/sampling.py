@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 from torch.utils.data import DataLoader, SequentialSampler, get_worker_info
@@ -22,6 +23,9 @@ LEAST_RUNS = 9  # for a trend to show
 MOST_READERS = 12
 MOST_SLOW_READERS, SLOW_S = 32, 0.1  # where so few samples are read that trials may not fit at all
 MOST_SPAWNED_READERS = 4  # each of these takes seconds to start
+CONTENTION = 1.5  # workers that slow one another this much have met a limit that more of them cannot lift
+CONTENTION_S = 0.001  # quicker samples are slowed that much by a new process alone
+SURE_STALLS = 6  # a reading that should hold this many stalls will hold one
 GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -33,6 +37,7 @@ class ReadLimits:
     longest_s: float  # where stalls show or are likely, or samples are slow
     reads: int = 20_000
     least_runs: int = LEAST_RUNS
+    until_stall: bool = False
 
 
 GLANCE = ReadLimits(0.3, 2.0, reads=96)
@@ -85,11 +90,32 @@ def read_together(setting: Setting, alone: Reads, context: TrialContext) -> list
     return probes.in_workers(setting, lambda dataset: time_keys(order, THOROUGH, dataset), context)[0]
 
 
+def is_contention(
+    alone: Reads, together: SampleCosts, read: Callable[[ReadLimits], list[Reads] | None]
+) -> bool:
+    """Say whether workers held one another up, as at a lock or on storage that is saturated.
+
+    A worker that waits its turn seems to stall, so `read` is used to look for the stalls without workers.
+    """
+    usual_s = fmean(together.usual_s)
+    if usual_s > max(CONTENTION * fmean(alone.seconds) / alone.each, CONTENTION_S):
+        return True
+    enough_s = SURE_STALLS * usual_s * together.stall_every
+    if not together.stall_s or enough_s > THOROUGH.longest_s + 1 or max(alone.seconds) > STALL_S:
+        return False
+    again = read(ReadLimits(enough_s, enough_s, until_stall=True))
+    return again is not None and sum(again[0].seconds) > enough_s / 2 and max(again[0].seconds) < STALL_S
+
+
 def reader_count(setting: Setting, costs: SampleCosts) -> int:
     """Return how many workers can read at once without waiting for a core."""
     cores = machine.usable_cores()
     forked = setting.replace(num_workers=1).multiprocessing_context == "fork"
-    most = (MOST_SLOW_READERS if costs.mean_s > SLOW_S else MOST_READERS) if forked else MOST_SPAWNED_READERS
+    most = (
+        (MOST_SLOW_READERS if costs.mean_s > SLOW_S else MOST_READERS)
+        if forked
+        else min(MOST_SPAWNED_READERS, max(2, cores))
+    )
     return min(most, max(2, cores // 2, int(0.5 * cores / max(costs.cpu_share, 1e-3))))
 
 
@@ -128,7 +154,7 @@ def time_keys(
                     keep(keys, samples, seconds)
         patient = stalled or number + 1 < limits.least_runs / (info.num_workers if info else 1)
         out_of_time = time.perf_counter() - started > (limits.longest_s if patient else limits.seconds)
-        if out_of_time or len(reads.seconds) >= limits.reads:
+        if out_of_time or len(reads.seconds) >= limits.reads or (stalled and limits.until_stall):
             break
     return reads
 

@@ -27,7 +27,7 @@ from dlkit.study.guards import Guards
 from dlkit.study.plan import Plan
 from dlkit.study.probes import Survey
 from dlkit.study.trial import Trial, run_trial
-from dlkit.timing.costs import SLOW_OPENING_S, SampleCosts, summarize_reads
+from dlkit.timing.costs import SLOW_OPENING_S, Reads, SampleCosts, summarize_reads
 from dlkit.timing.trace import SECOND, Trace
 from dlkit.timing.window import WindowLimits
 
@@ -79,7 +79,8 @@ class Study:
             return Trial(setting, repeat, failure=wrong or found, caveats=caveats)
         if machine_was_busy(outcome.cost):
             caveats += (Caution.BUSY_MACHINE(cores=outcome.cost.foreign_cores),)
-        self._probe_if_needed(setting, found)
+        with suppress(StoppedError):  # this trial is finished, and the next job will raise again
+            self._probe_if_needed(setting, found)
         return Trial(setting, repeat, found, wrong, caveats, outcome.cost, self.sample_costs)
 
     def updated(self, trial: Trial) -> Trial:
@@ -97,6 +98,10 @@ class Study:
         result = self.guards.probe(job, seconds)
         _raise_if_stopped(result)
         return None if isinstance(result, Failure) else result
+
+    def read_alone(self, setting: Setting, limits: sampling.ReadLimits) -> list[Reads] | None:
+        """Time single samples without workers."""
+        return self.probe(partial(sampling.read_alone, setting, limits), 2 * limits.longest_s)
 
     def raise_if_stopped(self) -> None:
         _raise_if_stopped(self._runner.cut_short(self.deadline))
@@ -128,15 +133,16 @@ class Study:
         if not stalls and (self._glanced or stream or setting.shuffle):
             return
         self._glanced, self.probed_thoroughly = True, stalls
-        limits = sampling.STREAM if stream else sampling.GLANCE
-        reads = self.guards.probe(partial(sampling.read_alone, setting, limits), 2 * limits.longest_s)
-        costs = None if isinstance(reads, Failure) else summarize_reads(reads)
-        if costs and stalls and not stream and not isinstance(reads, Failure):
+        alone = self.read_alone(setting, sampling.STREAM if stream else sampling.GLANCE)
+        if not alone or not (costs := summarize_reads(alone)):
+            return
+        if stalls and not stream:
             readers = setting.replace(num_workers=sampling.reader_count(setting, costs))
-            job = partial(sampling.read_together, readers, reads[0])
-            reads = self.guards.probe(job, 2 * sampling.THOROUGH.longest_s)
-            costs = costs if isinstance(reads, Failure) else summarize_reads(reads)
-        self.sample_costs = costs or self.sample_costs
+            job = partial(sampling.read_together, readers, alone[0])
+            shared = summarize_reads(self.probe(job, 2 * sampling.THOROUGH.longest_s) or [])
+            if shared and not sampling.is_contention(alone[0], shared, partial(self.read_alone, setting)):
+                costs = shared
+        self.sample_costs = costs
 
     def _would_hang(self, setting: Setting) -> Failure | None:
         """Skip settings with the start method, and at least the workers and batch size, of a timeout."""

@@ -11,7 +11,7 @@ STALL_SHARE = 0.05  # of the reading time, below which stalls are not told apart
 RARE_S = 0.3  # a trial averages well over stalls that come more often than this
 SLOW_OPENING_S = 0.25
 KNOTS = 17
-TREND_FACTOR, TREND_S, TREND_ERRORS = 1.25, 5e-5, 5  # the slowest stretch must exceed the fastest by all
+TREND_FACTOR, TREND_S, TREND_ERRORS = 1.25, 5e-5, 6  # the slowest stretch must exceed the fastest by all
 
 
 @dataclass

@@ -90,7 +90,7 @@ def project(found: Metrics, trace: Trace, setting: Setting, costs: SampleCosts, 
     epoch_s = found.epoch_s
     if epoch_s and found.epoch_samples:
         steady_s = found.epoch_samples / rate
-        whole_s = max(steady_s, lead_s + steady_s * step_s / batch_s) if costs.buffered else lead_s + steady_s
+        whole_s = lead_s + steady_s - costs.buffered * min(lead_s, steady_s) * max(0.0, 1 - step_s / batch_s)
         epoch_s = found.start_s * shape.restarts + whole_s
     changed = {"samples_per_s": rate, "batch_s": batch_s, "wait_fraction": max(0.0, 1 - step_s / batch_s)}
     return replace(found, **changed, epoch_s=epoch_s, lead_s=lead_s, caveat=caveat)  # type: ignore[arg-type]

@@ -100,19 +100,27 @@ class Model:
             )
         return self.starts[seen] * max(1, workers / self.cores) / max(1, seen / self.cores)
 
+    def restart_s(self, setting: Setting) -> float:
+        """Return the part of `predict` that goes on starting workers."""
+        return 0.0 if setting.persistent_workers or self.items is None else self.start_s(setting)
+
     def predict(self, setting: Setting) -> float:
         """Return the seconds for an epoch, or for one item where the length is unknown."""
         batch_s, batches = self.batch_s(setting), self.batches(setting)
         if batches is None:
             return batch_s / self.size_at(setting)
         loop_s, opening_s = self.pipeline(setting).loop.seconds, self.costs.opening_s
-        if self.costs.buffered:
-            seconds = max(batches * batch_s, opening_s + batches * loop_s)
+        if self.costs.buffered:  # the loop need not wait for the samples that the opening read
+            seconds = (
+                opening_s
+                + batches * batch_s
+                - min(opening_s, batches * batch_s) * max(0, 1 - loop_s / batch_s)
+            )
         elif setting.num_workers:  # the loop idles until the first batch, and the workers after the last
             seconds = opening_s + max(batches * batch_s + loop_s, self.load_s(setting) + batches * loop_s)
         else:
             seconds = opening_s + batches * batch_s
-        return seconds + self.start_s(setting) * (not setting.persistent_workers)
+        return seconds + self.restart_s(setting)
 
     def measured(self, setting: Setting, found: Metrics) -> float:
         """Return a trial's figure in the unit of `predict`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from dlkit.common.setting import Setting
@@ -15,6 +15,7 @@ GAIN = 1.04  # a smaller predicted gain is not worth a trial
 CLOSE = 1.15  # a noisy trial this near the best may yet be the best
 DOUBT = 1.5  # the model may be this wrong about a kind of setting that has had no trial
 WAITING = 0.05  # a loop that waits for more than this share of its time may want more workers
+RECEIVING = 1.5  # times the probe's figure is spent on receiving a batch, which no worker can save
 SATURATED = 0.85  # of the cores
 FINALISTS = 3
 SLOW_ROUND_S = 0.3  # one round of batches makes a window, where it takes this long
@@ -46,7 +47,9 @@ class Planner:
         self.expense = partial(expense, own)
         self.measured = {setting: self.model.measured(setting, each) for setting, each in found.items()}
         self._predicted = {s: self.model.predict(s) for s in (*candidates, *found)}
-        self._candidates = [each for each in candidates if self._may_work(each)]
+        self._candidates = [
+            each for each in candidates if self._may_work(each) and not self._persists_in_vain(each)
+        ]
 
     @cached_property
     def beliefs(self) -> dict[Setting, float]:
@@ -60,7 +63,9 @@ class Planner:
         if not (alike := [each for each in self.measured if _kind(each) == _kind(setting)]):
             return predicted
         nearest = min(alike, key=lambda each: _distance(each, setting))
-        return predicted * self.measured[nearest] / self._predicted[nearest]
+        start_s, own_start_s = (self.model.restart_s(each) for each in (nearest, setting))
+        surprise = max(self.measured[nearest] - start_s, 1e-12) / (self._predicted[nearest] - start_s)
+        return own_start_s + (predicted - own_start_s) * surprise
 
     def cheapest_fast(self, seconds: dict[Setting, float], within: float = SAME) -> Setting | None:
         lowest = min(seconds.values(), default=math.inf)
@@ -116,7 +121,10 @@ class Planner:
 
     def first_trial_s(self, setting: Setting) -> float:
         """Return `trial_s` with the data check that comes with a new worker count."""
-        check_s = self.model.start_s(setting) + self.model.costs.opening_s + CHECK_S
+        checked = (
+            setting if self.model.costs.stream else setting.replace(num_workers=min(2, setting.num_workers))
+        )
+        check_s = self.model.start_s(checked) + self.model.costs.opening_s + CHECK_S
         return self.trial_s(setting) + check_s * bool(setting.num_workers)
 
     def _ideas(self, open_: list[Setting]) -> Iterator[Setting | None]:
@@ -126,6 +134,7 @@ class Planner:
         yield self.cheapest_fast(faster)
         if best is None:
             return
+        yield self._with_more_workers(best)
         # Where a trial fell far short of the model, a limit may be the cause, which fewer workers also reach.
         predicted = self._predicted[best]
         reach = SAME * (lowest if lowest > CLOSE * predicted else predicted)
@@ -133,9 +142,6 @@ class Planner:
             s for s in open_ if self.expense(s)[:2] < self.expense(best)[:2] and self._predicted[s] <= reach
         ]
         yield min((s for s in cheaper if self._may_tie(s, SAME * lowest)), key=self.expense, default=None)
-        restarting = best.replace(persistent_workers=self.own.persistent_workers)
-        if self.belief(restarting) <= SAME * lowest:
-            yield restarting
         kinds = {_kind(setting) for setting in self.measured}
         alone = {s: self._predicted[s] for s in open_ if not s.num_workers and _kind(s) not in kinds}
         if (
@@ -147,23 +153,24 @@ class Planner:
             for value in dict.fromkeys(getattr(setting, name) for setting in open_):
                 if _kind(flipped := best.replace(**{name: value})) not in kinds:
                     yield flipped
+
+    def _with_more_workers(self, best: Setting) -> Setting | None:
+        """If the loop still waits, cores are free and no more were tried, return enough workers for it."""
         result = self._tried[best]
-        found = result.metrics
-        waits = (
-            found is not None and found.wait_fraction - 1.5 * self.model.receive_s / found.batch_s > WAITING
-        )
+        if not result.metrics or result.cpu_cores > SATURATED * self.model.cores:
+            return None
+        waiting = result.metrics.wait_fraction - RECEIVING * self.model.receive_s / result.metrics.batch_s
         more = [
             s
             for s in self._candidates
             if s.num_workers > best.num_workers > 0 and s == best.replace(num_workers=s.num_workers)
         ]
-        if (
-            waits
-            and result.cpu_cores < SATURATED * self.model.cores
-            and not self.model.floor_s
-            and not any(s in tried for s in more)
+        if waiting < WAITING or any(
+            s.num_workers > best.num_workers and _kind(s) == _kind(best) for s in self.measured
         ):
-            yield min(more, key=self.expense, default=None)
+            return None
+        enough = best.num_workers / max(0.25, 1 - waiting)
+        return min(more, key=lambda s: (s.num_workers < enough, abs(s.num_workers - enough)), default=None)
 
     def _may_tie(self, setting: Setting, reach: float) -> bool:
         """Rule out a setting if one of its kind with at least its workers and prefetch was too slow."""
@@ -171,10 +178,16 @@ class Planner:
             _kind(each) == _kind(setting)
             and each.num_workers >= setting.num_workers
             and each.backlog >= setting.backlog
-            and each.persistent_workers >= setting.persistent_workers
-            and seconds > reach
+            and min(seconds, seconds * self._predicted[setting] / self._predicted[each]) > reach
             for each, seconds in self.measured.items()
         )
+
+    def _persists_in_vain(self, setting: Setting) -> bool:
+        """Say whether a setting adds persistence although restarting costs next to nothing."""
+        if not setting.persistent_workers or self.own.persistent_workers:
+            return False
+        restarting = self._predicted.get(replace(setting, persistent_workers=False), math.inf)
+        return restarting <= SAME * self._predicted[setting]
 
     def _may_work(self, setting: Setting) -> bool:
         """After a failure, go at most halfway from the most workers that worked to the number that failed."""

@@ -33,8 +33,6 @@ KEPT_READS = 16
 STEP_S, THREADS_S = 0.1, 1.0  # for the step at one thread count, and at all the others together
 SAME_STEP = 1.05
 PARALLEL = 1.25  # a step whose CPU time is this many times its wall time uses several threads
-SATURATED = 1.5  # readers that slow one another this much have met a limit that more workers cannot lift
-SATURATION_S = 0.001  # quicker samples are slowed that much by a new process alone
 CACHE_FACTOR, CACHE_S = 2, 2e-4  # a second read that is quicker by both of these came from a cache
 
 
@@ -87,12 +85,11 @@ def run_probe(study: Study, setting: Setting, threads: Sequence[int], most_worke
         job = partial(_look_together, setting.replace(num_workers=readers), alone.reads)
         if together := study.probe(job, 2 * sampling.THOROUGH.longest_s):
             reads, starts[readers] = together
-            seconds = [each / reader.each for reader in reads for each in reader.seconds]
-            usual_s = statistics.median(alone.reads.seconds) / alone.reads.each
-            if seconds and statistics.median(seconds) > max(SATURATED * usual_s, SATURATION_S):
-                floor_s = statistics.fmean(seconds) / readers
+            shared = summarize_reads(reads) or costs
+            if sampling.is_contention(alone.reads, shared, partial(study.read_alone, setting)):
+                floor_s = shared.mean_s / readers
             else:
-                costs = summarize_reads(reads) or costs
+                costs = shared
     study.sample_costs, study.probed_thoroughly = costs, True
     study.guards.allow_for(costs.opening_s + max(starts.values(), default=0))
     model = Model(

@@ -28,6 +28,7 @@ from dlkit.tuning.planner import Result
 from dlkit.tuning.safety import Hazards, Room
 
 LIMITS = WindowLimits(min_s=0.3, max_s=0.45)
+UNSEEN_WORKERS = 8  # more are advised only if a trial or the probe ran them
 UNKNOWN_SAMPLE_S = 0.001  # ranks the settings to fall back on, where nothing has worked yet
 
 
@@ -85,8 +86,7 @@ class TuningRun:
             tried=first,
         )
         likely = self.contest.planner.cheapest_fast(self.contest.planner.beliefs)
-        forked = likely is not None and likely.multiprocessing_context == "fork"
-        study.guards.likely_workers = (likely.num_workers if likely else 0) + 2 * forked  # forks are cheap
+        study.guards.likely_workers = likely.num_workers + 2 if likely else 0
         self.contest.run()
         self._choose_without_trials(self.contest)
         study.raise_if_stopped()
@@ -173,7 +173,11 @@ class TuningRun:
         if not self.probe or any(each.setting != self.own or not each.metrics for each in contest.tried):
             return
         planner = contest.planner
-        seen = {s: seconds for s, seconds in planner.beliefs.items() if s.num_workers <= self.probe.readers}
+        seen = {
+            s: seconds
+            for s, seconds in planner.beliefs.items()
+            if s.num_workers <= max(UNSEEN_WORKERS, self.probe.readers)
+        }
         choice = planner.cheapest_fast(seen)
         worth_it = choice and (not contest.may_keep or planner.belief(self.own) > 1.5 * seen[choice])
         if choice and worth_it and not isinstance(self.study.guards.verdict(choice), Failure):

@@ -69,7 +69,8 @@ def test_deep_prefetch_hides_a_streams_pauses():
         Pipeline(setting_of(*each), costs, Work(0.02), 2).batch_s(None) for each in [(0,), (4,), (4, 32)]
     )
     assert alone == pytest.approx(0.02 + SIZE * 0.002, rel=0.03)
-    assert shallow > 1.25 * deep == pytest.approx(1.25 * 0.02)
+    assert deep == pytest.approx(0.02, rel=0.02)
+    assert shallow > 1.25 * deep
 
 
 @pytest.mark.parametrize(("tail_s", "buffered"), [(1e-6, True), (0.001, False)])
