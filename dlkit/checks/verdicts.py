@@ -68,7 +68,8 @@ def judge_stream(one: Reading, two: Reading, workers: Sequence[Reading], *, shar
 
     fields, in_order = _reproduced(alone, two.passes[0])
     if not fields:
-        return None if counted and ended else Caution.RANDOM_STREAM()
+        split = any(reading.asked_worker_info for reading in workers)
+        return None if counted and ended else Caution.RANDOM_STREAM() if split else Caution.STREAM_UNSPLIT()
     truth = [_key(print_, fields) for print_ in alone]
     keys = [[_key(print_, fields) for print_ in part] for part in parts]
     if shared_file and (foreign := sum(len(set(part) - set(truth)) for part in keys)):

@@ -57,7 +57,18 @@ class Caution(Enum):
     RANDOM_FIELD = (
         _UNCHECKED + "sample{field} differs from one read to the next, though the other fields agree."
     )
-    RANDOM_STREAM = _UNCHECKED + "no field both varies and repeats from pass to pass."
+    RANDOM_STREAM = (
+        _UNCHECKED + "the stream is different on every pass, so workers may repeat or lose samples unseen. "
+        "Count an epoch's distinct samples before you use several."
+    )
+    STREAM_UNSPLIT = (
+        _UNCHECKED + "the stream is different on every pass, and never calls get_worker_info(), so each "
+        "worker probably delivers all of it. Give each its own part."
+    )
+    DROPS_IN_EACH_WORKER = (
+        "With drop_last, each of a stream's workers drops its own short batch: up to {most:plural sample} "
+        "an epoch."
+    )
     VARIES_BY_WORKER = _UNCHECKED + "a sample depends on which worker reads it."
 
     LEFT_OUT = "Left out {what}. {why}"
@@ -68,9 +79,10 @@ class Caution(Enum):
     )
     PIN_UNMEASURED = "{why}{kept:? It is kept as you have it.}"
     UNCONFIRMED = (
-        "These figures are predicted from single samples, as batches are too slow for a trial within "
+        "These figures are predicted from single samples, as no trial of this setting fitted within "
         "budget_s. Raise it to confirm them."
     )
+    WITHHELD = "More workers were withheld. {why} To try them anyway, pass num_workers."
     OWN_FAILED = "Your own setting failed. {why}"
     OWN_PREDICTED = "Your own setting was too slow for a trial within budget_s, so its time is predicted."
     ONE_PAIR = "Only one pair of trials fitted, so the gain has no interval. Raise budget_s for one."
@@ -103,7 +115,7 @@ class Caution(Enum):
     DRAWS_UNCHECKED = "Not checked: whether a random generator in the dataset repeats in every worker."
     STREAM_REORDERED = (
         "A stream's order and batches depend on the number of workers."
-        "{whole:?| Only its start was checked for repeated samples.}"
+        "{whole:?| The data check reads only its start.}"
     )
     CHANGES_TRAINING = "Changing {names} changes training, and not only its speed."
     NON_BLOCKING = "Pinning pays when you move batches with .to(device, non_blocking=True)."

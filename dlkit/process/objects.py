@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from dlkit.process.faults import is_library
@@ -39,6 +39,8 @@ def _children(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(obj, MethodType):
         yield f"{path}.__self__", obj.__self__
         yield path, obj.__func__
+    elif isinstance(obj, BuiltinMethodType):
+        yield f"{path}.__self__", obj.__self__
     elif isinstance(obj, partial):
         yield from ((f"{path}.{name}", getattr(obj, name)) for name in ("func", "args", "keywords"))
     elif isinstance(obj, FunctionType):

@@ -27,7 +27,7 @@ from dlkit.study.guards import Guards
 from dlkit.study.plan import Plan
 from dlkit.study.probes import Survey
 from dlkit.study.trial import Trial, run_trial
-from dlkit.timing.costs import SLOW_OPENING_S, Reads, SampleCosts, summarize_reads
+from dlkit.timing.costs import SLOW_OPENING_S, Reads, SampleCosts, confirmed, summarize_reads
 from dlkit.timing.trace import SECOND, Trace
 from dlkit.timing.window import WindowLimits
 
@@ -77,6 +77,15 @@ class Study:
                 self._hung.append(setting)
             caveats = (Caution.FAILED_ON_WRONG_DATA(),) if wrong else ()
             return Trial(setting, repeat, failure=wrong or found, caveats=caveats)
+        if (
+            found.shape.stream
+            and setting.drop_last
+            and setting.num_workers > 1
+            and (setting.batch_size or 1) > 1
+        ):
+            caveats += (
+                Caution.DROPS_IN_EACH_WORKER(most=setting.num_workers * ((setting.batch_size or 1) - 1)),
+            )
         if machine_was_busy(outcome.cost):
             caveats += (Caution.BUSY_MACHINE(cores=outcome.cost.foreign_cores),)
         with suppress(StoppedError):  # this trial is finished, and the next job will raise again
@@ -136,6 +145,9 @@ class Study:
         alone = self.read_alone(setting, sampling.STREAM if stream else sampling.GLANCE)
         if not alone or not (costs := summarize_reads(alone)):
             return
+        if len(costs.usual_s) > 1:  # a busy machine can fake a trend, but seldom twice
+            again = self.read_alone(setting, sampling.GLANCE) or []
+            costs = confirmed(costs, summarize_reads(again))
         if stalls and not stream:
             readers = setting.replace(num_workers=sampling.reader_count(setting, costs))
             job = partial(sampling.read_together, readers, alone[0])

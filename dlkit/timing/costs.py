@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ STALL_SHARE = 0.05  # of the reading time, below which stalls are not told apart
 RARE_S = 0.3  # a trial averages well over stalls that come more often than this
 SLOW_OPENING_S = 0.25
 KNOTS = 17
+AGREEMENT = 0.7  # the least correlation between two readings of one trend
 TREND_FACTOR, TREND_S, TREND_ERRORS = 1.25, 5e-5, 6  # the slowest stretch must exceed the fastest by all
 
 
@@ -79,6 +80,17 @@ def summarize_reads(readers: Sequence[Reads]) -> SampleCosts | None:
         opening_s=opening_s,
         buffered=buffered,
     )
+
+
+def confirmed(one: SampleCosts, two: SampleCosts | None) -> SampleCosts:
+    """Return `one` with the mean of two readings' trends if they agree, and with none otherwise."""
+    if (
+        two
+        and len(two.usual_s) == len(one.usual_s) > 1
+        and np.corrcoef(one.usual_s, two.usual_s)[0, 1] > AGREEMENT
+    ):
+        return replace(one, usual_s=tuple(np.mean([one.usual_s, two.usual_s], axis=0).tolist()))
+    return replace(one, usual_s=(float(np.mean(one.usual_s)),))
 
 
 def _trend(

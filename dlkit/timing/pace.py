@@ -80,7 +80,9 @@ def project(found: Metrics, trace: Trace, setting: Setting, costs: SampleCosts, 
         here_s = low + place % 1 * (high - low)
         stall_s = max(STALL_S / 2, 3 * pipeline.size * here_s) if costs.stall_s else math.inf
         seen_s = step_s + _calm_wait_s(trace, stall_s)
-        batch_s = max(step_s, seen_s + pipeline.batch_s(shape.length) - pipeline.calm_s(here_s), 1e-9)
+        calm_s, level_s = pipeline.calm_s(here_s), fmean(map(pipeline.calm_s, costs.usual_s))
+        trend_s = (level_s - calm_s) * min(1.0, seen_s / calm_s)  # the probe may have met a busier machine
+        batch_s = max(step_s, seen_s + trend_s + pipeline.batch_s(shape.length) - level_s, 1e-9)
         caveat = Caution.COST_VARIES(factor=max(costs.usual_s) / max(min(costs.usual_s), 1e-9))
         if costs.stall_s:
             caveat = Caution.RARE_STALLS(seconds=costs.stall_s, every=costs.stall_every)

@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader
 
 from dlkit.common import cards
 from dlkit.common.cards import TEXT_WIDTH
+from dlkit.common.caveats import Caution
 from dlkit.common.setting import AXES, OPTIONS, Setting
-from dlkit.common.words import durations, number, plural, size
+from dlkit.common.words import durations, fill, number, plural, size
 from dlkit.study.workload import Workload
 from dlkit.tuning.decision import CONFIDENCE, Speedup
 from dlkit.tuning.evidence import Evidence
@@ -75,7 +76,11 @@ class Advice:
         """The setting as code to paste."""
         after = self._evidence.after.setting
         threads = after.torch_threads if after.torch_threads != self._names.torch_threads else None
-        return self._names.loader_code(self.settings, after, threads)
+        code = self._names.loader_code(self.settings, after, threads)
+        repeating = [
+            each.fields["names"] for each in self._evidence.caveats if each.code is Caution.SAME_DRAWS
+        ]
+        return code + "".join(f"\n# First reseed {names} in a worker_init_fn." for names in repeating)
 
     def __repr__(self) -> str:
         blocks = []
@@ -121,7 +126,7 @@ class Advice:
             f"Use TensorDataLoader, as your data is tensors in memory: it runs {number(total)} times as fast."
         )
         facts = [self._pace([before.seconds, after.seconds / gain.ratio])]
-        otherwise = f"To stay with a DataLoader: {self._sentence()}"
+        otherwise = fill("To stay with a DataLoader, {advice:lower}", {"advice": self._sentence()})
         return [(mark + lead, facts, [], "\n".join(lines)), (otherwise, self._facts(), self.caveats, code)]
 
     def _sentence(self) -> str:
@@ -131,9 +136,10 @@ class Advice:
         times = f"{number(self.speedup)} times as fast"
         if verdict == "faster":
             tried = (self.results["num_workers"] == self.settings["num_workers"]).any()
-            return f"Use {change}: {what} {'runs' if tried else 'should run'} {times}."
+            sure = tried and not self.speedup_low <= 1
+            return f"Use {change}: {what} {'runs' if sure else 'should run'} {times}."
         if verdict == "asked":
-            return f"With {change}, as you asked, {what} runs {times} as what you have."
+            return f"Your arguments lead to {change}: {what} runs {times} as what you have."
         if verdict == "cheaper":
             return f"Use {change}: it is as fast as what you have, and takes less of the machine."
         if verdict == "rescue":
@@ -142,6 +148,11 @@ class Advice:
             return "Keep what you have for now: nothing was yet shown to be faster."
         if verdict == "noisy":
             return "Too noisy to say, so keep what you have; try a larger budget_s or a quieter machine."
+        codes = {caveat.code for caveat in evidence.caveats}
+        if Caution.FROZEN_EPOCH in codes:
+            return "No other setting is measurably faster, but check your persistent workers."
+        if codes & {Caution.LEFT_OUT, Caution.WITHHELD, Caution.CACHE_KEPT}:
+            return "Keep what you have: no setting that is safe for this data is measurably faster."
         return "Keep what you have: no other setting is measurably faster."
 
     def _facts(self) -> list[tuple[str, str]]:

@@ -60,6 +60,13 @@ def gather_evidence(run: TuningRun) -> Evidence:
         side = Side(plan.own.replace())
         return Evidence(Decision(side.setting, "keep", Speedup(1.0)), side, side, (Caution.PARTIAL(),), True)
 
+    if run.hazards.cache and choice.setting != run.own and run.own in times:  # compare epochs after the first
+        own_s, new_s = (_seconds(run, planner, each, times[each]) for each in (run.own, choice.setting))
+        if own_s < min(times[run.own]):
+            choice = Decision(choice.setting, "faster" if own_s > new_s else "asked", Speedup(own_s / new_s))
+        if own_s <= new_s and choice.verdict == "asked" and contest and contest.may_keep:
+            choice = Decision(run.own, "keep", Speedup(1.0))
+
     trials = [trial for trial in run.trials if trial.setting in (run.own, choice.setting)]
     notes = {caveat.code: caveat for trial in trials if trial.status == "ok" for caveat in trial.all_caveats}
     if notes.keys() & {Caution.RARE_STALLS, Caution.COST_VARIES}:  # rounds do not show the probe's own error
@@ -145,7 +152,11 @@ def _doubts(run: TuningRun, planner: Planner, choice: Decision, rounds: int) -> 
     # An untried candidate may be faster, or one beyond the most workers that may be advised.
     untried = [seconds for setting, seconds in planner.beliefs.items() if setting not in planner.measured]
     most = max((setting.num_workers for setting in planner.beliefs), default=0)
-    if chosen.num_workers == most > 0 and "num_workers" in run.free and not failed and not run.hazards.cache:
+    if (
+        chosen.num_workers == most > 0
+        and "num_workers" in run.free
+        and not (failed or run.hazards.cache or run.hazards.withheld)
+    ):
         untried.append(planner.belief(chosen.replace(num_workers=2 * most)))
     lowest = min([planner.belief(chosen), *planner.measured.values()])
     if run.finished and (gain := lowest / min(untried, default=math.inf)) > STILL_IMPROVING:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import RandomSampler, Subset, TensorDataset, default_collate
 
+from dlkit.checks.state import epoch_state
 from dlkit.common.setting import Setting
 from dlkit.loading.tensors import TensorDataLoader
 from dlkit.study.context import TrialContext
@@ -26,7 +27,7 @@ def find_source(setting: Setting, context: TrialContext) -> Source | None:
     """Say what to give TensorDataLoader for the very same batches, if anything would."""
     workload = context.workload
     dataset, sampler = workload.dataset, workload.options.get("sampler")
-    if workload.is_stream or not setting.batch_size:
+    if workload.is_stream or not setting.batch_size or epoch_state(workload.sample_makers):
         return None
     loader = workload.loader(setting.replace(num_workers=0))
     every_row = sampler is None or (

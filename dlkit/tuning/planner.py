@@ -159,6 +159,8 @@ class Planner:
         result = self._tried[best]
         if not result.metrics or result.cpu_cores > SATURATED * self.model.cores:
             return None
+        if self.model.floor_s and self.measured[best] < CLOSE * self._predicted[best]:
+            return None  # it has reached the limit that the probe met
         waiting = result.metrics.wait_fraction - RECEIVING * self.model.receive_s / result.metrics.batch_s
         more = [
             s

@@ -22,7 +22,7 @@ from dlkit.study import probes, sampling
 from dlkit.study.context import TrialContext
 from dlkit.study.study import Study
 from dlkit.study.workload import map_tensors
-from dlkit.timing.costs import Reads, SampleCosts, summarize_reads
+from dlkit.timing.costs import Reads, SampleCosts, confirmed, summarize_reads
 from dlkit.timing.counting import length_of
 from dlkit.timing.pace import Work
 from dlkit.tuning.model import Model
@@ -90,6 +90,8 @@ def run_probe(study: Study, setting: Setting, threads: Sequence[int], most_worke
                 floor_s = shared.mean_s / readers
             else:
                 costs = shared
+    if len(costs.usual_s) > 1:
+        costs = confirmed(costs, summarize_reads(study.read_alone(setting, sampling.GLANCE) or []))
     study.sample_costs, study.probed_thoroughly = costs, True
     study.guards.allow_for(costs.opening_s + max(starts.values(), default=0))
     model = Model(

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from dlkit.checks import state
+from dlkit.common.caveats import Caution, Caveat
 from dlkit.common.failures import Failed, Failure
 from dlkit.common.setting import Setting
 from dlkit.process import machine
@@ -114,6 +115,11 @@ class TuningRun:
         survey, base = self.study.guards.survey, self.study.plan.base
         room = Room(survey if isinstance(survey, Survey) else None, self.probe)
         fitting = [setting for setting in grid(base, choices) if room.fits(setting)]
+        items = self.probe.model.items if self.probe and "num_workers" in free else None
+        if lossy := [setting for setting in fitting if self.hazards.drops_too_much(self.own, setting, items)]:
+            least = min(setting.num_workers * ((setting.batch_size or 1) - 1) for setting in lossy)
+            self.hazards.withheld = Caution.DROPS_IN_EACH_WORKER(most=least)
+            fitting = [setting for setting in fitting if setting not in lossy]
         return list(
             dict.fromkeys(
                 [base.replace(), *fitting] if base.replace() == self.own else fitting or [base.replace()]
@@ -153,10 +159,27 @@ class TuningRun:
         self.report_progress()
         return Result(
             setting,
-            trial.metrics if trial.status == "ok" else None,
+            trial.metrics if trial.status == "ok" and not self._withholds(setting) else None,
             trial.cost.cpu_cores or 0,
             trial.error or UNKNOWN_ERROR,
         )
+
+    def _withholds(self, setting: Setting) -> bool:
+        """Refuse a stream's new worker count if its data could not be checked, and may well be repeated."""
+        if (
+            not self.hazards.stream
+            or setting.num_workers == self.own.num_workers
+            or "num_workers" not in self.free
+        ):
+            return False
+        verdict, plan = self.study.guards.verdict(setting), self.study.plan
+        doubts = {Caution.CHECK_FAILED}
+        doubts |= {Caution.CHECK_SKIPPED} if plan.isolation != "none" else set()
+        doubts |= set() if "worker_init_fn" in plan.workload.options else {Caution.STREAM_UNSPLIT}
+        if isinstance(verdict, Caveat) and verdict.code in doubts:
+            self.hazards.withheld = verdict
+            return True
+        return False
 
     def _time_tensor_loader(self, round_number: int) -> None:
         if self.source is None or self.contest is None or round_number > LOOKS[0]:
@@ -180,5 +203,10 @@ class TuningRun:
         }
         choice = planner.cheapest_fast(seen)
         worth_it = choice and (not contest.may_keep or planner.belief(self.own) > 1.5 * seen[choice])
-        if choice and worth_it and not isinstance(self.study.guards.verdict(choice), Failure):
+        if (
+            choice
+            and worth_it
+            and not isinstance(self.study.guards.verdict(choice), Failure)
+            and not self._withholds(choice)
+        ):
             self.unconfirmed = choice

@@ -12,6 +12,7 @@ from dlkit.study.probes import Survey
 from dlkit.tuning.probe import Probe
 
 MEMORY_SHARE = 0.5  # of what is free, for workers and their batches; training needs the rest
+DROPPED_SHARE = 0.02
 FORK_BYTES = 16 * 2**20  # a forked worker's own memory
 
 
@@ -24,6 +25,12 @@ class Hazards:
     generators: list[str] | None = None  # those that repeat in every worker; None if not checked
     stream: bool = False
     stream_seen_whole: bool = False
+    withheld: Caveat | None = None  # why a stream was not given more workers
+
+    def drops_too_much(self, own: Setting, setting: Setting, items: float | None) -> bool:
+        """Say whether a stream's added workers could lose many samples to drop_last."""
+        lost = (setting.round_size - own.round_size) * ((setting.batch_size or 1) - 1)
+        return self.stream and setting.drop_last and items is not None and lost > DROPPED_SHARE * items
 
     def narrowed(self, own: Setting, choices: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
         """Return the axes that must not vary, with their safe values."""
@@ -47,6 +54,8 @@ class Hazards:
             yield Caution.SAME_DRAWS(names=" and ".join(self.generators))
         elif workers and self.generators is None:
             yield Caution.DRAWS_UNCHECKED()
+        if self.withheld:
+            yield Caution.WITHHELD(why=self.withheld)
         if self.stream and advised.round_size != own.round_size:
             yield Caution.STREAM_REORDERED(whole=self.stream_seen_whole)
         changed = [

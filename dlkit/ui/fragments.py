@@ -60,6 +60,10 @@ def _card(group: Group, chosen: Record, names: Names | None) -> str:
         caveats.append(
             "Persistent workers do not see changes to the dataset between epochs, such as set_epoch."
         )
+    if setting.num_workers:
+        caveats.append(
+            "Workers copy any random generator or cache in the dataset. dlkit.tune checks for those."
+        )
     if setting.pin_memory:
         caveats.append(str(Caution.NON_BLOCKING()))
     if names:
@@ -68,7 +72,7 @@ def _card(group: Group, chosen: Record, names: Names | None) -> str:
     else:
         code = loader_code(setting.keywords(), threads)
         own = (
-            "your own sampler or collate_fn"
+            "your collate_fn or sampler (in place of shuffle)"
             if setting.batch_size
             else "your batch_sampler for batch_size=None"
         )

@@ -7,7 +7,7 @@ import pytest
 
 from dlkit.common.caveats import Caution
 from dlkit.common.setting import Setting
-from dlkit.timing.costs import Reads, SampleCosts, summarize_reads
+from dlkit.timing.costs import Reads, SampleCosts, confirmed, summarize_reads
 from dlkit.timing.metrics import metrics
 from dlkit.timing.pace import Pipeline, Work, project
 from tests.timing.simulation import SIZE, Simulation
@@ -46,6 +46,16 @@ def test_noise_is_seldom_taken_for_a_trend():
     places = [number * 0.618 % 1 for number in range(24)]
     reads = (Reads([noise.lognormvariate(-6, 0.4) for _ in places], places) for _ in range(300))
     assert sum(summarize_reads([each]).uneven for each in reads) <= 6
+
+
+def test_a_trend_counts_only_if_a_second_reading_shows_it_too():
+    rising, falling, level = (SampleCosts(each) for each in [(1, 2, 3), (3, 2, 1), (2,)])
+    assert [confirmed(rising, again) for again in (rising, falling, level, None)] == [
+        rising,
+        level,
+        level,
+        level,
+    ]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -44,6 +44,19 @@ def test_a_stream_is_checked_at_the_worker_count_that_is_advised(route):
     assert "Workers repeat one another" in said(advice)
 
 
+def test_a_stream_that_cannot_be_checked_and_is_not_split_gets_no_more_workers():
+    data = zoo.Stream(lambda index: index + torch.rand(3), 3000, sharded=False, wait=0.002)
+    advice = dlkit.tune(DataLoader(data, 8), step=0.005, **QUIET)
+    assert advice.settings["num_workers"] < 2
+    assert "never calls get_worker_info" in said(advice)
+
+
+def test_workers_that_would_each_drop_a_short_batch_of_a_small_stream_are_withheld():
+    advice = dlkit.tune(DataLoader(zoo.Stream(length=250, wait=0.001), 32, drop_last=True), **QUIET)
+    assert sum(map(len, advice.loader())) == 224
+    assert "drops its own short batch" in said(advice)
+
+
 class Curriculum(zoo.Made):
     def set_epoch(self, epoch):
         self.stage = epoch
@@ -103,6 +116,7 @@ def numpy_draw(rng):
     [
         (Subset(Drawing(np.random.default_rng(0), numpy_draw), range(9999)), None, "`dataset.dataset.rng`"),
         (Drawing(np.random.default_rng(0), numpy_draw), reseed, None),
+        pytest.param(Drawing(random.Random(0).random, lambda draw: draw()), None, "`dataset.rng", marks=slow),
         pytest.param(Drawing(random.Random(0), numpy_draw, chance=4), None, "`dataset.rng`", marks=slow),
         pytest.param(
             Drawing(torch.Generator(), lambda g: torch.rand((), generator=g)),
@@ -145,6 +159,13 @@ def test_a_dataset_that_keeps_a_cache_keeps_zero_workers(data):
     assert "keeps a cache" in said(advice)
     assert advice.epoch_s < 2  # the first takes more than 4 s
     assert "DataLoader(" not in str(advice) + advice._repr_html_()
+
+
+@slow
+def test_workers_that_were_asked_for_are_compared_with_the_full_cache():
+    advice = dlkit.tune(DataLoader(Remembering(), 20), num_workers=2, persistent_workers=False, **QUIET)
+    assert advice.speedup < 1
+    assert "lost after every epoch" in said(advice)
 
 
 @slow

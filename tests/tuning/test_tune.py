@@ -136,6 +136,7 @@ class Table(zoo.Made):
         (torch.utils.data.Subset(TensorDataset(torch.rand(9)), [1, 2]), "data[:]"),
         (Table(lambda x, y: (x * 2, y)), None),
         (Table(lambda x, y: (-x if torch.rand(1) < 0.2 else x, y)), None),
+        (type("Staged", (Table,), {"set_epoch": print})(lambda x, y: (x, y)), None),
         (DataLoader(TensorDataset(torch.rand(9)), sampler=[1, 1]), None),
         (DataLoader(TensorDataset(torch.rand(9)), collate_fn=list), None),
     ],

@@ -1,6 +1,7 @@
 """The explorer, driven through its widgets with no browser."""
 
 import os
+import re
 import signal
 import sys
 import threading
@@ -223,6 +224,18 @@ def test_find_best_gives_advice_at_the_chosen_batch_size(data):
     (advice,) = panel.explorer.advice.values()
     assert advice.settings["batch_size"] == 8
     assert advice._repr_html_() in panel.answer
+
+
+def test_code_to_paste_loads_the_data_that_was_measured():
+    shell, shown = InteractiveShell.instance(), []
+    shell.display_pub.publish = lambda data, **_: shown.append(data.get("text/html", ""))
+    dataset = list(range(400))
+    train_set, collate = dataset[:300], sorted
+    explorer = dlkit.explore(train_set, collate_fn=collate, **QUICK)
+    results = explorer.run()
+    display(explorer)
+    assert re.search(r"DataLoader\(\s*train_set,[^)]*collate_fn=collate", shown[-1])
+    assert re.search(r"DataLoader\(\s*YOUR_DATASET", Panel(results).answer)
 
 
 def test_stopping_find_best_at_once_is_not_an_error():

@@ -55,7 +55,7 @@ def test_photographs_are_swept_from_the_sliders_and_the_chart_outlives_the_kerne
     press(page, "Run")
     page.get_by_text("All measured").wait_for()
     page.wait_for_function(f"{STARRED} && {BATCH_SIZES} === '1,2,4'")
-    page.get_by_text("loader = DataLoader(dataset, batch_size=").wait_for()
+    page.get_by_text("dlkit.open_dataset('photos')").wait_for()
 
     drag_upper_handle(page, "Workers", 1)
     page.get_by_text(re.compile(r"\d\d trials to run")).wait_for()
@@ -77,7 +77,7 @@ def test_photographs_are_swept_from_the_sliders_and_the_chart_outlives_the_kerne
     subprocess.run(convert, cwd=lab.folder, check=True, capture_output=True, timeout=300)
     page.goto((lab.folder / "sweep.html").as_uri())
     assert page.locator(".jp-RenderedImage img").evaluate("picture => picture.naturalWidth") > 300
-    assert page.get_by_text("loader = DataLoader(dataset, batch_size=").is_visible()
+    assert page.get_by_text("dlkit.open_dataset('photos')").is_visible()
 
 
 def test_markup_in_a_label_or_a_note_stays_text(lab, page):
