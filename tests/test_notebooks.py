@@ -110,6 +110,7 @@ def test_the_set_up_cell_installs_only_a_missing_kit_and_only_from_the_named_sou
 
 
 @each(TUTORIALS)
+@pytest.mark.slow
 def test_a_tutorial_runs_with_other_parameters(path, workplace):
     import papermill
 

@@ -74,6 +74,7 @@ class Caution(Enum):
     LEFT_OUT = "Left out {what}. {why}"
     PARTIAL = "Stopped early, so this is a partial answer. Run it again to the end."
 
+    NO_TIME = "No trial finished within budget_s, so this is a partial answer. Raise it."
     ASSUMED_BATCH = (
         "No batch size was given, so batch_size={size} was assumed. Pass yours, or your DataLoader."
     )

@@ -41,7 +41,7 @@ class Evidence:
 
 
 def gather_evidence(run: TuningRun) -> Evidence:
-    """Sum a run up. It raises only if the run was not stopped and yet nothing in it worked."""
+    """Sum a run up. It raises only if the run was not stopped and every trial in it failed."""
     contest, plan = run.contest, run.study.plan
     planner = contest.planner if contest else None
     choice = contest.decision(planner) if contest and planner else None
@@ -51,14 +51,10 @@ def gather_evidence(run: TuningRun) -> Evidence:
         gain = decision.speedup(times[run.own], times[run.unconfirmed])
         choice = Decision(run.unconfirmed, "faster" if gain.ratio > 1 else "asked", gain)
     if planner is None or choice is None:
-        if run.finished:
-            why = next(
-                (trial.note for trial in run.trials),
-                f"No trial fits in budget_s={plan.budget_s:.0f}; raise it.",
-            )
-            raise RuntimeError(f"No setting could be measured. {why}")
-        side = Side(plan.own.replace())
-        return Evidence(Decision(side.setting, "keep", Speedup(1.0)), side, side, (Caution.PARTIAL(),), True)
+        if run.finished and run.trials:
+            raise RuntimeError(f"No setting could be measured. {run.trials[0].note}")
+        side, why = Side(plan.own.replace()), Caution.NO_TIME() if run.finished else Caution.PARTIAL()
+        return Evidence(Decision(side.setting, "keep", Speedup(1.0)), side, side, (why,), partial=True)
 
     if run.hazards.cache and choice.setting != run.own and run.own in times:  # compare epochs after the first
         own_s, new_s = (_seconds(run, planner, each, times[each]) for each in (run.own, choice.setting))

@@ -29,6 +29,7 @@ from dlkit.tuning.model import Model
 
 ALONE = sampling.ReadLimits(0.2, 0.6, reads=2000, least_runs=3)
 STREAM_SHARE = 0.2  # of the budget, at most, for reading a stream until it pauses
+LEAST_BUDGET_S = 6  # a smaller budget is better spent on trials than on reading in workers
 KEPT_READS = 16
 STEP_S, THREADS_S = 0.1, 1.0  # for the step at one thread count, and at all the others together
 SAME_STEP = 1.05
@@ -80,7 +81,12 @@ def run_probe(study: Study, setting: Setting, threads: Sequence[int], most_worke
             cached = SampleCosts((alone.cached_s,), cpu_share=1.0, batch=costs.batch)
 
     readers, floor_s, starts = 1, 0.0, {}
-    if not stream and most_workers and not (cached and not setting.num_workers):
+    if (
+        not stream
+        and most_workers
+        and study.plan.budget_s > LEAST_BUDGET_S
+        and not (cached and not setting.num_workers)
+    ):
         readers = min(most_workers, sampling.reader_count(setting, costs))
         job = partial(_look_together, setting.replace(num_workers=readers), alone.reads)
         if together := study.probe(job, 2 * sampling.THOROUGH.longest_s):

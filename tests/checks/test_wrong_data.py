@@ -137,6 +137,7 @@ def test_forked_workers_racing_on_one_file_are_wrong(route, buffering, tmp_path)
 @pytest.mark.parametrize(
     "method", [m for m in ("spawn", "forkserver") if m in multiprocessing.get_all_start_methods()]
 )
+@pytest.mark.slow
 def test_an_open_file_is_reopened_for_workers_that_are_not_forks_with_a_warning(method, tmp_path):
     data = zoo.OpenFile(tmp_path / "rows")
     with data.file:

@@ -98,6 +98,13 @@ def test_an_interrupt_gives_what_is_known_marked_as_partial(call, reads, tmp_pat
     assert "100%" not in capsys.readouterr().err
 
 
+def test_a_budget_that_fits_no_trial_gives_a_partial_answer():
+    advice = dlkit.tune(range(99), batch_size=4, budget_s=1e-6, **QUIET)
+    assert str(advice).startswith("Partial answer. Keep what you have")
+    assert "budget_s" in advice.caveats[0]
+    assert math.isnan(advice.epoch_s)
+
+
 def test_a_caveat_on_the_trials_reaches_the_card(monkeypatch):
     monkeypatch.setattr("dlkit.study.study.machine_was_busy", lambda cost: True)
     advice = dlkit.tune(range(99), batch_size=4, num_workers=0, max_batches=8, **QUIET)

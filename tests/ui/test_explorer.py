@@ -128,7 +128,7 @@ def test_widening_a_slider_measures_only_what_is_new_and_narrowing_filters(data)
 
     panel["Batch size"].value = (8, 8)
     assert panel.marks("num_workers=0") == [[8]]
-    assert "DataLoader(dataset, batch_size=8, num_workers=0)" in panel.answer
+    assert "DataLoader(YOUR_DATASET, batch_size=8, num_workers=0)" in panel.answer
     assert len(panel.explorer.results) == 3
 
 
