@@ -84,6 +84,10 @@ class Caution(Enum):
         "budget_s. Raise it to confirm them."
     )
     WITHHELD = "More workers were withheld. {why} To try them anyway, pass num_workers."
+    NO_ROOM = (
+        "num_workers={workers} may be {gain:number} times as fast again, but would take too much memory, "
+        "shared memory (docker run --shm-size) or open files (ulimit -n)."
+    )
     OWN_FAILED = "Your own setting failed. {why}"
     OWN_PREDICTED = "Your own setting was too slow for a trial within budget_s, so its time is predicted."
     ONE_PAIR = "Only one pair of trials fitted, so the gain has no interval. Raise budget_s for one."

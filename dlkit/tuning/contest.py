@@ -12,7 +12,7 @@ from dlkit.tuning.model import Model
 from dlkit.tuning.planner import Planner, Result
 
 MOST_TRIED = 8  # settings that work
-OWN_SHARE = 0.4  # of the time left, the most for a first trial of the user's own setting
+OWN_SHARE = 0.2  # of the time left; if the user's own setting takes more, challengers go first
 FIRST_SHARE, LATER_SHARE = 0.7, 0.3  # the same for the first challenger, and for later ones
 TRYING_SHARE = 0.6  # of the time; the rest is for confirming
 

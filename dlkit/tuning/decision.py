@@ -16,7 +16,7 @@ SAME = 1.02  # settings this close count as tied, however steady their times
 TIED = 1.04  # and so do those this close that cannot be told apart
 MARGIN = 1.05  # a cheaper setting must be shown to be no slower than this
 NOISY = 1.15  # a gain this large that cannot be ruled out is worth another look
-# A gain this large in one round, or its square root in each of several, needs only the model's agreement.
+# A gain this large in one round, or its square root over several, needs only the model's agreement.
 PLAIN_GAIN, PREDICTED_GAIN = 1.5, 1.2
 ROUGH = 0.07  # an epoch whose standard error is above this is worth another look
 
@@ -77,10 +77,11 @@ def decide(
 
     def is_faster(setting: Setting) -> bool:
         least = min(old / new for old, new in zip(times[own], times[setting], strict=False))
-        plain = least ** min(2, len(times[own]), len(times[setting])) > PLAIN_GAIN and predict(
-            own
-        ) > PREDICTED_GAIN * predict(setting)
-        return plain or (gains[setting].ratio > TIED and speedup(times[own], times[setting], strict).low > 1)
+        rounds, gain = min(len(times[own]), len(times[setting])), gains[setting]
+        plain = least ** min(2, rounds) > PLAIN_GAIN or (gain.low > 1 and gain.ratio**2 > PLAIN_GAIN)
+        if plain and predict(own) > PREDICTED_GAIN * predict(setting):
+            return True
+        return gain.ratio > TIED and speedup(times[own], times[setting], strict).low > 1
 
     if proven := {setting: each for setting, each in others.items() if is_faster(setting)}:
         chosen = _cheapest_tied(proven, expense)

@@ -56,25 +56,15 @@ def gather_evidence(run: TuningRun) -> Evidence:
         side, why = Side(plan.own.replace()), Caution.NO_TIME() if run.finished else Caution.PARTIAL()
         return Evidence(Decision(side.setting, "keep", Speedup(1.0)), side, side, (why,), partial=True)
 
-    if run.hazards.cache and choice.setting != run.own and run.own in times:  # compare epochs after the first
-        own_s, new_s = (_seconds(run, planner, each, times[each]) for each in (run.own, choice.setting))
-        if own_s < min(times[run.own]):
-            choice = Decision(choice.setting, "faster" if own_s > new_s else "asked", Speedup(own_s / new_s))
-        if own_s <= new_s and choice.verdict == "asked" and contest and contest.may_keep:
-            choice = Decision(run.own, "keep", Speedup(1.0))
-
+    choice = _with_full_caches(run, planner, choice, times)
     trials = [trial for trial in run.trials if trial.setting in (run.own, choice.setting)]
     notes = {caveat.code: caveat for trial in trials if trial.status == "ok" for caveat in trial.all_caveats}
     if notes.keys() & {Caution.RARE_STALLS, Caution.COST_VARIES}:  # rounds do not show the probe's own error
-        choice = replace(
-            choice, speedup=Speedup(choice.speedup.ratio), rival=choice.rival and Speedup(choice.rival.ratio)
-        )
+        rival = choice.rival and Speedup(choice.rival.ratio)
+        choice = replace(choice, speedup=Speedup(choice.speedup.ratio), rival=rival)
     rounds = len(times[choice.setting])
-    left_out = {
-        Caution.WHOLE_EPOCHS,
-        Caution.ONE_ROUND,
-        *[Caution.UNSETTLED] * (rounds > 1),
-    }  # the rounds say more
+    # Several rounds say more than one trial's doubt about itself.
+    left_out = {Caution.WHOLE_EPOCHS, Caution.ONE_ROUND, *[Caution.UNSETTLED] * (rounds > 1)}
     said = [caveat for code, caveat in notes.items() if code not in left_out]
     if run.unconfirmed and isinstance(verdict := run.study.guards.verdict(run.unconfirmed), Caveat):
         said.append(verdict)
@@ -83,17 +73,6 @@ def gather_evidence(run: TuningRun) -> Evidence:
     pinned = bool(plan.pin_warning) and plan.own.pin_memory
     own, advised = (replace(each, pin_memory=each.pin_memory or pinned) for each in (run.own, choice.setting))
     after_s = _seconds(run, planner, choice.setting, times[choice.setting])
-    tensor = None
-    if run.source is not None and run.tensor_loader:
-        plain = choice.setting.replace(num_workers=0)
-        gain = decision.speedup(
-            times[choice.setting], [planner.model.measured(plain, each) for each in run.tensor_loader]
-        )
-        tensor = (
-            (run.source, gain)
-            if gain.ratio > TENSOR_GAIN and (gain.low > 1 or gain.ratio > decision.PLAIN_GAIN)
-            else None
-        )
     return Evidence(
         replace(choice, setting=advised),
         before=Side(own, after_s * choice.speedup.ratio, _memory_mb(run, run.own)),
@@ -101,8 +80,29 @@ def gather_evidence(run: TuningRun) -> Evidence:
         caveats=(*_doubts(run, planner, choice, rounds), *run.hazards.caveats(own, advised), *said),
         partial=not run.finished,
         per_epoch=planner.model.items is not None,
-        tensor=tensor,
+        tensor=_tensor_gain(run, planner, choice.setting, times[choice.setting]),
     )
+
+
+def _with_full_caches(run: TuningRun, planner: Planner, choice: Decision, times: dict[Setting, list[float]]) -> Decision:
+    """Decide again on the epochs after the first, if the user's setting keeps a cache that was cold."""
+    if not run.hazards.cache or choice.setting == run.own or run.own not in times:
+        return choice
+    own_s, new_s = (_seconds(run, planner, each, times[each]) for each in (run.own, choice.setting))
+    if own_s >= min(times[run.own]):
+        return choice
+    if own_s <= new_s and run.contest and run.contest.may_keep:
+        return Decision(run.own, "keep", Speedup(1.0))
+    return Decision(choice.setting, "faster" if own_s > new_s else "asked", Speedup(own_s / new_s))
+
+
+def _tensor_gain(run: TuningRun, planner: Planner, setting: Setting, times: list[float]) -> tuple[Source, Speedup] | None:
+    if run.source is None or not run.tensor_loader:
+        return None
+    plain = setting.replace(num_workers=0)
+    gain = decision.speedup(times, [planner.model.measured(plain, each) for each in run.tensor_loader])
+    shown = gain.ratio > TENSOR_GAIN and (gain.low > 1 or gain.ratio > decision.PLAIN_GAIN)
+    return (run.source, gain) if shown else None
 
 
 def _seconds(run: TuningRun, planner: Planner, setting: Setting, times: list[float]) -> float:
@@ -145,13 +145,18 @@ def _doubts(run: TuningRun, planner: Planner, choice: Decision, rounds: int) -> 
     if failed and (first := min(failed, key=lambda trial: trial.setting.num_workers)).failure:
         yield Caution.LEFT_OUT(what=f"num_workers={first.setting.num_workers}", why=first.failure)
 
+    if larger := planner.cheapest_fast({setting: planner.belief(setting) for setting in run.too_large}):
+        gain = planner.belief(chosen) / planner.belief(larger)
+        if gain > STILL_IMPROVING and not (failed or run.hazards.withheld):
+            yield Caution.NO_ROOM(workers=larger.num_workers, gain=gain)
+
     # An untried candidate may be faster, or one beyond the most workers that may be advised.
     untried = [seconds for setting, seconds in planner.beliefs.items() if setting not in planner.measured]
     most = max((setting.num_workers for setting in planner.beliefs), default=0)
     if (
         chosen.num_workers == most > 0
         and "num_workers" in run.free
-        and not (failed or run.hazards.cache or run.hazards.withheld)
+        and not (failed or run.too_large or run.hazards.cache or run.hazards.withheld)
     ):
         untried.append(planner.belief(chosen.replace(num_workers=2 * most)))
     lowest = min([planner.belief(chosen), *planner.measured.values()])

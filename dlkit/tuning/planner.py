@@ -67,9 +67,9 @@ class Planner:
         surprise = max(self.measured[nearest] - start_s, 1e-12) / (self._predicted[nearest] - start_s)
         return own_start_s + (predicted - own_start_s) * surprise
 
-    def cheapest_fast(self, seconds: dict[Setting, float], within: float = SAME) -> Setting | None:
+    def cheapest_fast(self, seconds: dict[Setting, float]) -> Setting | None:
         lowest = min(seconds.values(), default=math.inf)
-        return min((s for s in seconds if seconds[s] <= within * lowest), key=self.expense, default=None)
+        return min((s for s in seconds if seconds[s] <= SAME * lowest), key=self.expense, default=None)
 
     def ask(self, most_s: float) -> Setting | None:
         """Return an untried setting that may be faster than the best so far, or as fast and cheaper."""
@@ -88,16 +88,13 @@ class Planner:
             for s in ranked
             if tried[s] <= lowest * min(CLOSE, SAME + math.hypot(error, self._tried[s].error))
         ]
-        # A setting is out if a cheaper challenger was about as fast.
         others = [setting for setting in close if setting != self.own]
-        return [
-            setting
-            for setting in others
-            or [each for each in ranked if each != self.own and tried[each] <= CLOSE * lowest][:1]
-            if not any(
-                self.expense(s) < self.expense(setting) and tried[s] <= SAME * tried[setting] for s in others
-            )
-        ][:FINALISTS]
+        others = others or [s for s in ranked if s != self.own and tried[s] <= CLOSE * lowest][:1]
+
+        def is_needless(setting: Setting) -> bool:
+            return any(self.expense(s) < self.expense(setting) and tried[s] <= SAME * tried[setting] for s in others)
+
+        return [setting for setting in others if not is_needless(setting)][:FINALISTS]
 
     def trial_s(self, setting: Setting) -> float:
         """Return about how long a trial takes."""
@@ -144,10 +141,7 @@ class Planner:
         yield min((s for s in cheaper if self._may_tie(s, SAME * lowest)), key=self.expense, default=None)
         kinds = {_kind(setting) for setting in self.measured}
         alone = {s: self._predicted[s] for s in open_ if not s.num_workers and _kind(s) not in kinds}
-        if (
-            not any(not setting.num_workers for setting in self.measured)
-            and min(alone.values(), default=math.inf) < DOUBT * lowest
-        ):
+        if all(s.num_workers for s in self.measured) and min(alone.values(), default=math.inf) < DOUBT * lowest:
             yield self.cheapest_fast(alone)
         for name in UNMODELLED:
             for value in dict.fromkeys(getattr(setting, name) for setting in open_):

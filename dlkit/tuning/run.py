@@ -23,13 +23,13 @@ from dlkit.timing.window import WindowLimits
 from dlkit.tuning import in_memory, probe
 from dlkit.tuning.choices import DEEP_PREFETCH, grid
 from dlkit.tuning.contest import Contest
-from dlkit.tuning.decision import LOOKS
+from dlkit.tuning.decision import LOOKS, PREDICTED_GAIN
 from dlkit.tuning.model import Model
 from dlkit.tuning.planner import Result
 from dlkit.tuning.safety import Hazards, Room
 
 LIMITS = WindowLimits(min_s=0.3, max_s=0.45)
-UNSEEN_WORKERS = 8  # more are advised only if a trial or the probe ran them
+UNSEEN_FACTOR = 3  # without a trial, at most this many times the workers that the probe ran are advised
 UNKNOWN_SAMPLE_S = 0.001  # ranks the settings to fall back on, where nothing has worked yet
 
 
@@ -57,6 +57,7 @@ class TuningRun:
         self.probe: probe.Probe | None = None
         self.contest: Contest | None = None
         self.unconfirmed: Setting | None = None  # the model's choice, where no trial of it fits the budget
+        self.too_large: list[Setting] = []
         self.source: in_memory.Source | None = None
         self.tensor_loader: list[Metrics] = []
         self.finished = False
@@ -70,11 +71,11 @@ class TuningRun:
         self.report_progress()
         first = [] if self.probe else list(filter(None, [self._measure(self.own, None)]))
         self.hazards.cache = bool(self.probe and self.probe.cached)
-        self.hazards.stream_seen_whole = (
-            isinstance(survey := study.guards.survey, Survey) and survey.reading.ended
-        )
+        survey = study.guards.survey
+        self.hazards.stream_seen_whole = isinstance(survey, Survey) and survey.reading.ended
         self.hazards.generators = self._repeated_generators() if most_workers else []
-        self.source = study.probe(partial(in_memory.find_source, base))
+        source = study.guards.probe(partial(in_memory.find_source, base))
+        self.source = None if isinstance(source, Failure) else source
         self.contest = Contest(
             self.probe.model if self.probe else self._model_from(first),
             self.own,
@@ -95,12 +96,10 @@ class TuningRun:
 
     def report_progress(self) -> None:
         """Report the seconds used. Only a finished run fills the bar."""
+        done, total = math.ceil(time.monotonic() - self._started), max(2, math.ceil(self._budget_s))
+        done, total = (done, done) if self.finished else (min(done, total - 1), total)
         if self._on_progress:
-            done, total = math.ceil(time.monotonic() - self._started), max(2, math.ceil(self._budget_s))
-            self._on_progress(
-                self.study.frame(self.trials),
-                *((done, done) if self.finished else (min(done, total - 1), total)),
-            )
+            self._on_progress(self.study.frame(self.trials), done, total)
 
     def _left_s(self) -> float:
         return self.study.deadline - time.monotonic()
@@ -114,17 +113,16 @@ class TuningRun:
             choices["torch_threads"] = list(self.probe.model.steps)  # the step does not use several threads
         survey, base = self.study.guards.survey, self.study.plan.base
         room = Room(survey if isinstance(survey, Survey) else None, self.probe)
-        fitting = [setting for setting in grid(base, choices) if room.fits(setting)]
+        fitting: list[Setting] = []
+        for setting in grid(base, choices):
+            (fitting if room.fits(setting) else self.too_large).append(setting)
         items = self.probe.model.items if self.probe and "num_workers" in free else None
         if lossy := [setting for setting in fitting if self.hazards.drops_too_much(self.own, setting, items)]:
             least = min(setting.num_workers * ((setting.batch_size or 1) - 1) for setting in lossy)
             self.hazards.withheld = Caution.DROPS_IN_EACH_WORKER(most=least)
             fitting = [setting for setting in fitting if setting not in lossy]
-        return list(
-            dict.fromkeys(
-                [base.replace(), *fitting] if base.replace() == self.own else fitting or [base.replace()]
-            )
-        )
+        given = [base.replace()] if base.replace() == self.own or not fitting else []
+        return list(dict.fromkeys([*given, *fitting]))
 
     def _model_from(self, first: list[Result]) -> Model:
         cores = machine.usable_cores()
@@ -147,30 +145,21 @@ class TuningRun:
     def _measure(self, setting: Setting, most_batches: int | None) -> Result | None:
         most_batches = min(filter(None, (most_batches, self.study.plan.max_batches)), default=None)
         repeat = sum(each.setting == setting for each in self.trials)
-        limits = replace(LIMITS, max_batches=most_batches)
-        if (
-            self.probe and self.probe.model.costs.stall_s
-        ):  # its queue is deep, and the projection allows for it
-            limits = replace(limits, most_warm_rounds=2)
+        # Data that stalls gets a deep queue, and the projection allows for what is in it.
+        stalls = self.probe and self.probe.model.costs.stall_s
+        limits = replace(LIMITS, max_batches=most_batches, most_warm_rounds=2 if stalls else math.inf)
         trial = self.study.measure(setting, repeat, limits)
         if trial.failure and trial.failure.code is Failed.OUT_OF_TIME:
             return None
         self.trials.append(trial)
         self.report_progress()
-        return Result(
-            setting,
-            trial.metrics if trial.status == "ok" and not self._withholds(setting) else None,
-            trial.cost.cpu_cores or 0,
-            trial.error or UNKNOWN_ERROR,
-        )
+        found = trial.metrics if trial.status == "ok" and not self._withholds(setting) else None
+        return Result(setting, found, trial.cost.cpu_cores or 0, trial.error or UNKNOWN_ERROR)
 
     def _withholds(self, setting: Setting) -> bool:
         """Refuse a stream's new worker count if its data could not be checked, and may well be repeated."""
-        if (
-            not self.hazards.stream
-            or setting.num_workers == self.own.num_workers
-            or "num_workers" not in self.free
-        ):
+        chosen = setting.num_workers == self.own.num_workers or "num_workers" not in self.free
+        if chosen or not self.hazards.stream:
             return False
         verdict, plan = self.study.guards.verdict(setting), self.study.plan
         doubts = {Caution.CHECK_FAILED}
@@ -196,17 +185,10 @@ class TuningRun:
         if not self.probe or any(each.setting != self.own or not each.metrics for each in contest.tried):
             return
         planner = contest.planner
-        seen = {
-            s: seconds
-            for s, seconds in planner.beliefs.items()
-            if s.num_workers <= max(UNSEEN_WORKERS, self.probe.readers)
-        }
+        most = UNSEEN_FACTOR * max(2, self.probe.readers)
+        seen = {s: seconds for s, seconds in planner.beliefs.items() if s.num_workers <= most}
         choice = planner.cheapest_fast(seen)
-        worth_it = choice and (not contest.may_keep or planner.belief(self.own) > 1.5 * seen[choice])
-        if (
-            choice
-            and worth_it
-            and not isinstance(self.study.guards.verdict(choice), Failure)
-            and not self._withholds(choice)
-        ):
+        if choice is None or (contest.may_keep and planner.belief(self.own) < PREDICTED_GAIN * seen[choice]):
+            return
+        if not isinstance(self.study.guards.verdict(choice), Failure) and not self._withholds(choice):
             self.unconfirmed = choice

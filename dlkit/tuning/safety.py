@@ -76,10 +76,11 @@ class Room:
         self._survey, self._alone = survey, probe.alone if probe else None
         self._memory, self._shared = machine.free_memory(), machine.free_shared_memory()
         self._files = sys.maxsize
-        if sys.platform != "win32":
+        if sys.platform == "linux":  # elsewhere, shared tensors hold no open file
             import resource
 
-            self._files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % sys.maxsize  # no limit reads -1
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            self._files = sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
     def fits(self, setting: Setting) -> bool:
         shared, total = self._survey.batch_bytes(setting.batch_size) if self._survey else (0, 0)

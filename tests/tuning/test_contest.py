@@ -103,6 +103,7 @@ def decide(times):
         ({FOUR: [10, 15, 8], EIGHT: [12, 8, 9]}, FOUR, "noisy"),
         ({FOUR: [10, 10, 10], EIGHT: [5, 5, 5], TWO: [5.05, 5.04, 5.06]}, TWO, "faster"),
         ({FOUR: [15, 15, 15], EIGHT: [3, 16, 9], TWO: [10, 10.1, 9.9]}, TWO, "faster"),
+        ({FOUR: [10.2, 10.5, 9.3, 25.7, 10, 7.7], EIGHT: [5.2, 6.3, 5.8, 5.6, 6.9, 7.9]}, EIGHT, "faster"),
         ({FOUR: [10], EIGHT: [9]}, FOUR, "noisy"),
     ],
 )

@@ -189,6 +189,14 @@ def test_an_assumed_batch_size_is_said_and_code_never_names_other_data():
     assert "DataLoader(YOUR_DATASET," in advice.code
 
 
+def test_workers_that_shared_memory_has_no_room_for_are_explained(monkeypatch):
+    monkeypatch.setattr("dlkit.process.machine.free_shared_memory", lambda: 2**20)
+    data = zoo.Made(lambda index: torch.zeros(2**16), wait=0.02)
+    advice = dlkit.tune(DataLoader(data, 4), **BRIEF)
+    assert advice.settings["num_workers"] == 0
+    assert "--shm-size" in said(advice)
+
+
 def test_pinning_that_cannot_be_measured_is_kept(machine_with):
     machine_with(None)
     advice = dlkit.tune(DataLoader(range(99), 4, pin_memory=True), num_workers=0, **BRIEF)
