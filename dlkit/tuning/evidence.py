@@ -84,7 +84,9 @@ def gather_evidence(run: TuningRun) -> Evidence:
     )
 
 
-def _with_full_caches(run: TuningRun, planner: Planner, choice: Decision, times: dict[Setting, list[float]]) -> Decision:
+def _with_full_caches(
+    run: TuningRun, planner: Planner, choice: Decision, times: dict[Setting, list[float]]
+) -> Decision:
     """Decide again on the epochs after the first, if the user's setting keeps a cache that was cold."""
     if not run.hazards.cache or choice.setting == run.own or run.own not in times:
         return choice
@@ -96,7 +98,9 @@ def _with_full_caches(run: TuningRun, planner: Planner, choice: Decision, times:
     return Decision(choice.setting, "faster" if own_s > new_s else "asked", Speedup(own_s / new_s))
 
 
-def _tensor_gain(run: TuningRun, planner: Planner, setting: Setting, times: list[float]) -> tuple[Source, Speedup] | None:
+def _tensor_gain(
+    run: TuningRun, planner: Planner, setting: Setting, times: list[float]
+) -> tuple[Source, Speedup] | None:
     if run.source is None or not run.tensor_loader:
         return None
     plain = setting.replace(num_workers=0)

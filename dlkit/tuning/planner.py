@@ -92,7 +92,9 @@ class Planner:
         others = others or [s for s in ranked if s != self.own and tried[s] <= CLOSE * lowest][:1]
 
         def is_needless(setting: Setting) -> bool:
-            return any(self.expense(s) < self.expense(setting) and tried[s] <= SAME * tried[setting] for s in others)
+            return any(
+                self.expense(s) < self.expense(setting) and tried[s] <= SAME * tried[setting] for s in others
+            )
 
         return [setting for setting in others if not is_needless(setting)][:FINALISTS]
 
@@ -141,7 +143,10 @@ class Planner:
         yield min((s for s in cheaper if self._may_tie(s, SAME * lowest)), key=self.expense, default=None)
         kinds = {_kind(setting) for setting in self.measured}
         alone = {s: self._predicted[s] for s in open_ if not s.num_workers and _kind(s) not in kinds}
-        if all(s.num_workers for s in self.measured) and min(alone.values(), default=math.inf) < DOUBT * lowest:
+        if (
+            all(s.num_workers for s in self.measured)
+            and min(alone.values(), default=math.inf) < DOUBT * lowest
+        ):
             yield self.cheapest_fast(alone)
         for name in UNMODELLED:
             for value in dict.fromkeys(getattr(setting, name) for setting in open_):
