@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 UNKNOWN_ERROR = 0.03  # for a trial that has no error of its own
+MOST_ERROR = 0.1  # so that a slow setting cannot tie by being erratic
 FALSE_GAP = 0.05  # the accepted chance that noise alone puts a setting behind some other one
 MOST_RIVALS = 20  # in a larger grid, few more settings than this are near the fastest
 SAME_MEMORY = 1.05  # measured memory moves this much from run to run
@@ -30,8 +31,10 @@ def mark_ties(
     fastest = rate.groupby(group).transform("idxmax").astype(int)
     rivals = (rate.groupby(group).transform("size") - 1).clip(1, MOST_RIVALS)
     reach = rivals.map({count: NormalDist().inv_cdf(1 - FALSE_GAP / count) for count in rivals.unique()})
+    errors = errors.clip(upper=MOST_ERROR)
     error = np.hypot(errors[sound.index], errors[fastest].to_numpy())
-    tied = sound[rate * np.exp(reach.astype(float) * error) >= rate[fastest].to_numpy()]
+    near = rate * np.exp(reach.astype(float) * error) >= rate[fastest].to_numpy()
+    tied = sound[rate >= rate.where(near).groupby(group).transform("min")]  # and all that lie between
 
     fewest = tied[tied["num_workers"] == tied["num_workers"].groupby(group).transform("min")]
     least = fewest["memory_mb"].groupby(group).transform("min")

@@ -128,6 +128,12 @@ def test_steady_trials_or_repeats_separate_what_one_noisy_trial_cannot():
     ]
 
 
+def test_an_erratic_setting_wins_nothing_by_its_noise():
+    trials = ((0, 300, 0.9), (2, 800, 0.02), (3, 790, 0.1), (4, 1000, 0.05))
+    rows = [row(8, workers, speed, samples_per_s_error=error) for workers, speed, error in trials]
+    assert (marked("tied", *rows), marked("recommended", *rows)) == ([2, 3, 4], [2])
+
+
 def test_among_equal_workers_the_least_memory_is_recommended():
     summary = summarize(frame(row(8, 2, 100, memory_mb=900.0), row(16, 2, 99, memory_mb=300.0)))
     assert summary["recommended"].tolist() == [False, True]
