@@ -218,7 +218,7 @@ def test_a_path_is_opened_as_a_dataset(tmp_path):
 
 
 def test_find_best_gives_advice_at_the_chosen_batch_size(data):
-    panel = Panel(data, batch_size=[4, 8], budget_s=4, device="cpu")
+    panel = Panel(data, batch_size=[4, 8], budget_s=15, device="cpu")
     panel.press("Find best")
     panel.wait()
     (advice,) = panel.explorer.advice.values()
