@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dlkit.ui.explorer import explore
     from dlkit.ui.one_call import check_dataloader_speed
     from dlkit.ui.report import report
+    from dlkit.watching.watch import watch
 
 __all__ = [
     "CriteoBinDataset",
@@ -45,6 +46,7 @@ __all__ = [
     "summarize",
     "sweep",
     "tune",
+    "watch",
     "write_criteo_bin",
 ]
 
@@ -67,6 +69,7 @@ _HOMES = {
     "summarize": "results.summary",
     "sweep": "study.sweep",
     "tune": "tuning.tune",
+    "watch": "watching.watch",
     "write_criteo_bin": "loading.criteo_log",
 }
 

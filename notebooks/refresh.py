@@ -14,6 +14,7 @@ import json
 import re
 import sys
 import tempfile
+from itertools import chain
 from pathlib import Path
 
 import nbformat
@@ -24,11 +25,16 @@ from nbclient.exceptions import CellExecutionError
 HERE = Path(__file__).resolve().parent
 CHART = "application/vnd.plotly.v1+json"
 WIDGET = "application/vnd.jupyter.widget-view+json"
-CHART_WIDTH = 780  # JupyterLab shows a stored picture unscaled, and crops one that is too wide
+CHART_WIDTH = 700  # JupyterLab shows a stored picture unscaled, and crops one that is too wide
 KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 
 # A text bar redraws itself after each carriage return.
 PROGRESS_BAR = re.compile(r"\r(?!\n)[^\r\n]*\n?")
+# A chart inside HTML, with the script that draws it.
+EMBEDDED = re.compile(
+    r'<div class="dlkit-chart".*?<script type="application/json">(.*?)</script>.*?</script>', re.DOTALL
+)
+LIBRARY = re.compile(r'<script class="dlkit-library">.*?</script>', re.DOTALL)
 
 
 def refresh(path: Path) -> None:
@@ -52,17 +58,29 @@ def tidy(notebook: nbformat.NotebookNode) -> None:
         if cell.cell_type != "code":
             continue
         kept = []
-        for output in cell.outputs:
+        for output in chain.from_iterable(map(with_charts_apart, cell.outputs)):
             if output.output_type == "stream":
                 output.text = PROGRESS_BAR.sub("", output.text)
                 if not output.text.strip():
                     continue
-            elif WIDGET in output.get("data", {}):
+            elif WIDGET in output.get("data", {}) or output.get("metadata", {}).get("progress_bar"):
                 continue
             elif CHART in output.get("data", {}):
                 add_picture(output)
             kept.append(output)
         cell.outputs = kept
+
+
+def with_charts_apart(output: nbformat.NotebookNode) -> list[nbformat.NotebookNode]:
+    """Move embedded charts into outputs of their own, which need no copy of the chart library."""
+    if not (html := output.get("data", {}).get("text/html")):
+        return [output]
+    html = LIBRARY.sub("", html)
+    charts = [
+        nbformat.v4.new_output("display_data", {CHART: json.loads(each)}) for each in EMBEDDED.findall(html)
+    ]
+    output.data["text/html"] = EMBEDDED.sub("", html).replace('<div class="main"></div>', "")
+    return [output, *charts] if html else []
 
 
 def add_picture(output: nbformat.NotebookNode) -> None:

@@ -11,7 +11,7 @@ from torch.utils.data import _utils
 import dlkit
 
 ROOT = Path(dlkit.__file__).parent
-ORDER = "common loading timing process checks results plot study comparison tuning diagnosis ui".split()  # noqa: SIM905
+ORDER = re.findall(r"^\| `(\w+)` \|", (ROOT / "README.md").read_text(encoding="utf-8"), re.M)
 MODULES = sorted(ROOT.glob("*/*.py"))
 # Public names that only look private: those of namedtuple, IPython, and the exit that skips clean-up.
 PUBLIC = re.compile(r"_(fields|make|replace|exit|repr_\w+_)|__\w+__")

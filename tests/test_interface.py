@@ -21,7 +21,7 @@ SIGNATURES = {
     "TensorDataLoader.reset_rng": "self",
     "benchmark": "ds, *, num_iter=None, batch_size=None, budget_s=None",
     "check_dataloader_speed": """dataset, batch_sizes=(1, 2, 4, 8, 16, 32, 64, 128), num_workers=range(11),
-        max_batches=50, *, save_to=None""",
+        max_batches=50, *, save_to=None, collate_fn=None""",
     "compare": "candidates, *, repeats=10, **axes",
     "compare_samplers": """candidate, baseline=BatchSampler, *, data_size=99_999,
         batch_sizes=(4, 8, 64, 640, 6400, 64000), drop_last=(True, False), repeats=10""",
@@ -29,7 +29,7 @@ SIGNATURES = {
     "diagnose": "data, *, step=None, **sweep_arguments",
     "explore": "data_or_results, **sweep_arguments",
     "load_results": "*paths",
-    "open_dataset": "path",
+    "open_dataset": "path, *, target=None",
     "plot.batch_size": "results, *, metric='samples_per_s'",
     "plot.heatmap": "results, *, metric='samples_per_s'",
     "plot.overview": "results, *, metric='samples_per_s'",
@@ -42,8 +42,9 @@ SIGNATURES = {
     "save_results": "results, path",
     "summarize": "results",
     "sweep": """data, *, step=None, device='auto', count=None, repeats=1, label=None, max_batches=None,
-        budget_s=None, stall_s=60, isolation='auto', progress=True, **options""",
+        budget_s=None, stall_s=60, isolation='auto', progress=True, ranks=None, save_to=None, **options""",
     "tune": "data, *, step=None, budget_s=30, **sweep_arguments",
+    "watch": "data=None, *, label=None",
     "write_criteo_bin": "source, path",
 }
 
@@ -62,7 +63,7 @@ RESULTS = {
 }
 SUMMARY = {
     "bool": "best tied recommended",
-    "int64": "repeats",
+    "int64": "repeats ranks",
     "float64": "samples_per_s_low samples_per_s_high spread",
 }
 COMPARISON = {
@@ -142,7 +143,18 @@ def test_a_diagnosis():
     assert_members(diagnosis, bottleneck=str)
     assert_columns(diagnosis.stages, {"text": "stage lane", "float64": "seconds effective_s share"})
     assert_columns(diagnosis.hotspots, {"text": "stage function where", "float64": "own_s total_s calls"})
-    assert_columns(diagnosis.findings, {"text": "check evidence advice"})
+    assert_columns(diagnosis.findings, {"text": "check evidence advice", "float64": "gain"})
+
+
+def test_a_watch():
+    run = dlkit.watch(range(9))
+    for _ in range(2):
+        figures = "samples_per_s wait_fraction step_s headroom"
+        assert_columns(run.summary, {"string": "loader", "int64": "rank batches samples", "float64": figures})
+        place = {"string": "loader", "int64": "epoch batch"}
+        assert_columns(run.batches, place, {"int64": "samples", "float64": "time_s wait_s step_s"})
+        assert_columns(run.stalls, place, {"float64": "seconds", "string": "cause", "object": "indices"})
+        list(run)
 
 
 def test_an_explorer_and_an_opened_dataset(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.ui.panels import figures
 from tests.ui.photographs import copy_photographs
 
 pytestmark = pytest.mark.notebook
@@ -24,7 +25,9 @@ SMALL = {
     "03_in_memory": {"ROWS": 300, "BATCH_SIZES": [10, 100], "REPEATS": 3},
     "04_samplers": {"DATA_SIZE": 999, "BATCH_SIZES": [4, 64], "REPEATS": 3},
     "05_criteo": {"SYNTHETIC_ROWS": 2000, "BATCH_SIZES": [16, 128], "STEPS": 10},
-    "06_share": {"DATA": "rows.npy", "BATCH_SIZES": [8], "WORKERS": [0]},
+    "06_share": {"DATA": "rows.npy", "BATCH_SIZES": [8], "WORKERS": [0], "COMPARE_S": 2},
+    "07_watch": {"BATCH_SIZE": 4, "EPOCHS": 1, "BUDGET_S": 10},
+    "08_cluster": {"DATA": "rows.npy", "WORKERS": [0]},
 }
 
 
@@ -46,6 +49,16 @@ def outputs(path):
 
 def charts(path):
     return [output["data"] for output in outputs(path) if CHART in output.get("data", {})]
+
+
+def with_every_cell_again(path, target):
+    """Copy a notebook, and have it run its cells once more, backwards."""
+    notebook = read(path)
+    cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    first = next(at for at, cell in enumerate(cells) if "parameters" in cell["metadata"].get("tags", ())) + 1
+    notebook["cells"] += [{**cell, "id": f"again-{at}"} for at, cell in enumerate(cells[first:][::-1])]
+    target.write_text(json.dumps(notebook), "utf-8")
+    return target
 
 
 def texts(value):
@@ -111,15 +124,22 @@ def test_the_set_up_cell_installs_only_a_missing_kit_and_only_from_the_named_sou
 
 @each(TUTORIALS)
 @pytest.mark.slow
-def test_a_tutorial_runs_with_other_parameters(path, workplace):
+def test_a_tutorial_runs_with_other_parameters_and_any_cell_runs_again(path, workplace):
     import papermill
 
     parameters = SMALL[path.stem]
     assert set(parameters) <= set(papermill.inspect_notebook(str(path)))
     executed = workplace / path.name
-    papermill.execute_notebook(path, executed, parameters, cwd=workplace, progress_bar=False)
+    twice = with_every_cell_again(path, workplace / "twice.ipynb")
+    papermill.execute_notebook(twice, executed, parameters, cwd=workplace, progress_bar=False)
     drawn = [chart[CHART] for chart in charts(executed)]
+    drawn += [
+        each
+        for text in outputs(executed)
+        for each in figures("".join(text.get("data", {}).get("text/html", "")))
+    ]
     assert drawn
+    assert not [each for each in outputs(executed) if "0%|" in "".join(texts(each)).replace("100%|", "")]
     assert all(any(trace.get("x") or trace.get("y") for trace in chart["data"]) for chart in drawn)
     if "DATA" in parameters:
         assert parameters["DATA"] in " ".join(texts(outputs(executed)))

@@ -177,3 +177,16 @@ def slow_start(worker):
 def linger(mark, worker):
     """Keep a worker from exiting for five minutes, and leave a mark if it was given that long."""
     threading.Timer(300, mark.touch).start()
+
+
+class SlowAtFirst(Made):
+    """A new process reads slowly for a while, whatever the index, as if the machine were busy."""
+
+    def __init__(self):
+        super().__init__(length=20_000)
+        self.reads = {}
+
+    def __getitem__(self, index):
+        reads = self.reads[os.getpid()] = self.reads.get(os.getpid(), 0) + 1
+        time.sleep(0.005 if reads < 24 else 0.0005)
+        return index

@@ -39,6 +39,11 @@ def measure_bytes(batch: Any) -> tuple[int, int]:
     return shared, shared + other
 
 
+def tensors_in(batch: Any) -> list[torch.Tensor]:
+    leaves = _leaves(batch, DEPTH)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
+
+
 def _parts(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value

@@ -5,14 +5,18 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from dlkit.common.limits import within_limit
+
 
 def whole(name: str, value: object, least: int = 1) -> int:
-    """Return `value` as an int of at least `least`."""
+    """Return `value` as an int of at least `least`, and within any limit of that name."""
+    if type(value) is int and value >= least:  # the checks below take as long as building a small loader
+        return within_limit(name, value)
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name}={value!r} is not a whole number; pass an int of {least} or more.")
     if int(value) < least:
         raise ValueError(f"{name}={value} is too small; pass {least} or more.")
-    return int(value)
+    return within_limit(name, int(value))
 
 
 def whole_or_none(name: str, value: object) -> int | None:

@@ -1,8 +1,12 @@
 """The HTML of every card and table. Arguments are escaped, unless their name says that they are HTML."""
 
 import re
-from collections.abc import Iterable
-from html import escape
+import textwrap
+from collections.abc import Iterable, Sequence
+from html import escape, unescape
+from typing import NamedTuple
+
+from dlkit.common.words import shareable, without_folders
 
 TEXT_WIDTH = 100  # of a card's plain-text form
 
@@ -16,12 +20,18 @@ _STYLE = f"""<style>
 .dlkit {{ line-height: 1.45; overflow-wrap: anywhere; }}
 .dlkit p {{ margin: 0 0 6px; text-align: left; }}
 .dlkit .cards {{ display: flex; flex-wrap: wrap; gap: 12px; margin: 4px 0 10px; }}
-.dlkit .card {{ flex: 1 1 290px; min-width: 0; max-width: 890px; padding: 10px 14px; border: 1px solid {GRID};
-  border-radius: 8px; }}
+.dlkit .card {{ flex: 1 1 260px; min-width: 0; box-sizing: border-box; max-width: 890px;
+  padding: 10px 14px; border: 1px solid {GRID}; border-radius: 8px; }}
 .dlkit .card pre {{ margin: 8px 0; padding: 8px 10px; border-radius: 6px;
-  background: rgba(128, 136, 148, 0.12); font-size: 12px; white-space: pre-wrap; user-select: all; }}
+  background: rgba(128, 136, 148, 0.12); font-size: 12px; white-space: pre-wrap; user-select: all;
+  overflow-wrap: normal; word-break: normal; overflow-x: auto; }}
 .dlkit .card pre:last-child {{ margin-bottom: 0; }}
 .dlkit .headline {{ font-size: 1.15em; font-weight: 600; }}
+.dlkit .beside {{ display: flex; flex-wrap: wrap; gap: 0 16px; align-items: flex-start; }}
+.dlkit .beside > * {{ flex: 1 1 290px; min-width: 0; }}
+.dlkit .beside > .main {{ flex: 2 1 400px; }}
+.dlkit-chart :is(.infolayer, .xaxislayer-above, .yaxislayer-above) text {{ fill: currentColor !important;
+  fill-opacity: 0.72 !important; }}
 .dlkit .facts {{ display: flex; flex-wrap: wrap; gap: 6px 32px; margin: 8px 0; }}
 .dlkit .pairs {{ display: grid; grid-template-columns: max-content auto; gap: 0 14px; }}
 .dlkit .pairs > :nth-child(odd) {{ text-align: right; }}
@@ -39,6 +49,35 @@ _STYLE = f"""<style>
 .dlkit table td.lines {{ white-space: nowrap; }}
 .dlkit table td.long {{ min-width: 220px; overflow-wrap: anywhere; }}
 </style>"""
+
+
+class Section(NamedTuple):
+    """A part of a card."""
+
+    sentence: str
+    facts: Sequence[tuple[str, str]] = ()
+    remarks: Sequence[str] = ()
+    code: str = ""
+
+
+def sections_html(sections: Iterable[Section]) -> str:
+    html = ""
+    for each in sections:
+        html += paragraph(each.sentence, "heading") if html else headline(each.sentence)
+        html += facts(each.facts) + remarks(each.remarks) + (each.code and code_block(each.code))
+    return block(cards(html))
+
+
+def sections_text(sections: Iterable[Section]) -> str:
+    blocks = []
+    for each in sections:
+        blocks += [
+            textwrap.fill(each.sentence, TEXT_WIDTH),
+            "\n".join(f"  {name:<12}{value}" for name, value in each.facts),
+            "\n".join(textwrap.fill(f"- {one}", TEXT_WIDTH, subsequent_indent="  ") for one in each.remarks),
+            each.code,
+        ]
+    return "\n\n".join(filter(None, blocks))
 
 
 def block(*html: str) -> str:
@@ -71,14 +110,24 @@ def facts(pairs: Iterable[tuple[str, str]]) -> str:
     return f'<div class="facts">{html}</div>' if (html := "".join(each)) else ""
 
 
+def prose(text: str, classes: str = "") -> str:
+    """Make a paragraph in which what stands between backticks is shown as code."""
+    marked = re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
+    return f'<p class="{classes}">{marked}</p>'
+
+
 def remarks(sentences: Iterable[str]) -> str:
-    """List caveats. What stands between backticks is shown as code."""
-    items = (re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(each)) for each in sentences)
-    return "".join(f'<p class="remark">{item}</p>' for item in items)
+    return "".join(prose(each, "remark") for each in sentences)
+
+
+def folded(title: str, html: str, *, shown: bool) -> str:
+    return f'<details{" open" * shown}><summary class="quiet">{escape(title)}</summary>{html}</details>'
 
 
 def code_block(code: str) -> str:
-    return f"<pre>{escape(code)}</pre>"
+    """Show code. A call wraps at its spaces, but code whose indentation matters scrolls."""
+    style = ' style="white-space:pre"' * (":\n" in code)
+    return f"<pre{style}>{escape(code)}</pre>"
 
 
 def table(words: Iterable[str], figures: Iterable[str], html_rows: Iterable[str]) -> str:
@@ -87,6 +136,28 @@ def table(words: Iterable[str], figures: Iterable[str], html_rows: Iterable[str]
     head += "".join(f"<th>{escape(name)}</th>" for name in figures)
     body = "".join(f"<tr>{row}</tr>" for row in html_rows)
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+
+
+def bars(rows: Iterable[tuple[str, float, str, bool]]) -> str:
+    """Draw each name's value as a bar with its words, marked or not. It needs no script or style sheet."""
+    shown = list(rows)
+    top = max((value for _, value, _, _ in shown), default=0) or 1
+    return "".join(
+        f'<div style="font-size:12px">{"★ " * marked}{escape(name)}: <b>{escape(words)}</b></div>'
+        f'<div style="width:{value / top:.1%};height:8px;margin-bottom:5px;'
+        f'background-color:{BEST if marked else ACCENT}"></div>'
+        for name, value, words, marked in shown
+    )
+
+
+def shareable_html(html: str) -> str:
+    """Take folders out of a page's text, and the user's and the host's name out of its remarks too."""
+
+    def clean(match: re.Match[str]) -> str:
+        scrub = shareable if "remark" in (match[2] or "") else without_folders
+        return match[2] + escape(scrub(unescape(match[3]))) if match[2] else match[0]
+
+    return re.sub(r"<(script|style)\b.*?</\1>|(<[^>]*>)([^<]+)", clean, html, flags=re.DOTALL)
 
 
 def cell(value: object, classes: str = "") -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, unique
 from typing import Any
 
+from dlkit.common.failures import BAD_DATA_MARK
 from dlkit.common.words import fill
 
 _UNCHECKED = "Not checked for wrong data: "
@@ -28,6 +29,12 @@ class Caution(Enum):
         "Samples cost up to {factor:number} times as much in one part of the epoch as in another, so "
         "figures are projected from a probe across it."
     )
+    IN_RANK = "That was in rank {rank}."
+    STREAM_IN_RANKS = (
+        "A stream is shared out only if it reads RANK and WORLD_SIZE from the environment. Otherwise each "
+        "rank reads all of it, and the epoch is too long by that factor."
+    )
+    SHARED_DEVICE = "The {ranks} ranks shared {devices:plural device}, which slows their steps and transfers."
     BUSY_MACHINE = "Busy machine: other programs used {cores:.1f} cores meanwhile."
     DRIFT = (
         "Drift: the first setting ran {change:number} times as fast at the end, as "
@@ -35,6 +42,20 @@ class Caution(Enum):
     )
     MEASURED_AGAIN = "This row was measured again at the end."
     FAILED_ON_WRONG_DATA = "The trial failed on such a sample."
+    BAD_DATA = BAD_DATA_MARK + ", so none is recommended."
+
+    COMPILE_DROPPED = (
+        "The step ran uncompiled, as a copy of a model forgets model.compile(). Use torch.compile(model), or "
+        "pass a run from dlkit.watch as the step."
+    )
+    OTHER_BATCH_SIZE = "The step was watched at batch size {size}, and is replayed unchanged at this one."
+    PAUSES_LEFT_OUT = (
+        "Pauses in your loop, such as checkpoints, took {share:.0%} of its time and are left out."
+    )
+    THREADED_REPLAY = (
+        "The watched step kept {cores:number} cores busy, and may slow more beside workers than its replay "
+        "does. Pass the step as a function to tune torch's threads too."
+    )
 
     WORKERS_COPY_MAP = (
         _OWN_LOADER + "would copy the whole memory map into each worker; open it on first use instead."
@@ -62,8 +83,8 @@ class Caution(Enum):
         "Count an epoch's distinct samples before you use several."
     )
     STREAM_UNSPLIT = (
-        _UNCHECKED + "the stream is different on every pass, and never calls get_worker_info(), so each "
-        "worker probably delivers all of it. Give each its own part."
+        _UNCHECKED + "the stream's items cannot be matched between passes, and it never calls "
+        "get_worker_info(), so each worker probably delivers all of it. Give each its own part."
     )
     DROPS_IN_EACH_WORKER = (
         "With drop_last, each of a stream's workers drops its own short batch: up to {most:plural sample} "
@@ -72,6 +93,7 @@ class Caution(Enum):
     VARIES_BY_WORKER = _UNCHECKED + "a sample depends on which worker reads it."
 
     LEFT_OUT = "Left out {what}. {why}"
+    FIX_FIRST = "{why}"
     PARTIAL = "Stopped early, so this is a partial answer. Run it again to the end."
 
     NO_TIME = "No trial finished within budget_s, so this is a partial answer. Raise it."
@@ -90,6 +112,7 @@ class Caution(Enum):
     )
     OWN_FAILED = "Your own setting failed. {why}"
     OWN_PREDICTED = "Your own setting was too slow for a trial within budget_s, so its time is predicted."
+    RIVAL_CUT_SHORT = "max_batches ended some trials in their warm-up, so a gain may be missed. Raise it."
     ONE_PAIR = "Only one pair of trials fitted, so the gain has no interval. Raise budget_s for one."
     STILL_IMPROVING = (
         "Still improving: a setting that was not tried may be {gain:number} times as fast again. Raise "
@@ -123,6 +146,10 @@ class Caution(Enum):
         "{whole:?| The data check reads only its start.}"
     )
     CHANGES_TRAINING = "Changing {names} changes training, and not only its speed."
+    PER_RANK = (
+        "Workers and batch size are per rank, and the figures are for {ranks} ranks together. Give each its "
+        "share of the data, as a DistributedSampler does."
+    )
     NON_BLOCKING = "Pinning pays when you move batches with .to(device, non_blocking=True)."
     MANY_WORKERS = (
         "torch will warn that {workers} workers are more than the {cores:plural core} here. That is fine: "

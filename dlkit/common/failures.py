@@ -6,12 +6,17 @@ import textwrap
 from dataclasses import dataclass, field
 from enum import Enum, unique
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlkit.common.words import fill
 
 # Results files have no column for a code, so these words in a saved note are part of their format.
 UNSTACKABLE_MARK = "cannot be stacked"
+BAD_DATA_MARK = "Every setting would meet this in a whole epoch"
+
+WATCH_LOOP = (
+    "watch your own loop, which copies nothing:\n    with dlkit.watch() as run: train()\n    dlkit.tune(run)"
+)
 
 _LESS_MEMORY = "Lower batch_size, num_workers or prefetch_factor."
 _LESS_SHARED = "Lower num_workers, prefetch_factor or batch_size, or enlarge it (docker run --shm-size)."
@@ -20,12 +25,23 @@ _OPEN_LATER = "Open files on first use in each worker, not in __init__."
 _SHARD = "Give each worker its own part with get_worker_info(), or use one worker."
 _OPEN_LATER_OR_SHARD = f"{{shared_file:?{_OPEN_LATER}|{_SHARD}}}"
 
+_WATCH = (
+    "watch your own loop, which copies nothing: `with dlkit.watch() as run: train()`, then `dlkit.tune(run)`."
+)
 _STALLED = (
     "{stepping:?The step did not return|No batch came} in {seconds:duration}, after {batches:plural batch}"
 )
 _IN_FLIGHT = "for {batches:plural batch} of {each:size} in flight, and {free:size} is free"
 _DIFFERS = "Workers delivered other content than zero workers in {bad} of {reads} reads"
 _COUNTS = "{total:,} samples where zero workers deliver {alone:,}"
+
+
+class Place(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
 
 
 @unique
@@ -53,6 +69,18 @@ class Failed(Enum):
     )
 
     RAISED = "error", "{error}", "Fix this error, then run again."
+    STEP_RAISED = (
+        "error",
+        "{error}",
+        "Fix this error, then run again."
+        "{moved:? The step got its whole batch on {moved}; pass device='cpu' to move it yourself.}"
+        "{copied:? If the step works in your own loop, it does not survive being copied, so " + _WATCH + "}",
+    )
+    SECOND_MODEL = (
+        "error",
+        "The device has no room for two copies of the model, yours and the trial's ({error})",
+        "Instead, " + _WATCH,
+    )
     SAMPLE_RAISED = "error", "{error}, at {index}", "Fix or leave out that sample."
     UNSTACKABLE = (
         "error",
@@ -77,7 +105,7 @@ class Failed(Enum):
     NOT_REBUILT = (
         "error",
         "The data could not be rebuilt in a new process ({why.cause})",
-        "Fix its pickling, or pass isolation='none'.",
+        "Fix its pickling, or pass isolation='none'. If the step is the cause, " + _WATCH,
     )
     ALLOCATION = "error", "Ran out of memory ({error})", _LESS_MEMORY
     OPEN_FILES = (
@@ -85,10 +113,15 @@ class Failed(Enum):
         "The open-file limit{limit:? of {limit}} was reached; each tensor from a worker holds one open file",
         "Join small tensors into one, raise `ulimit -n`, or use the 'file_system' sharing strategy.",
     )
+    TEMPORARY_FOLDER = (
+        "error",
+        "The temporary folder {folder} is full or cannot be written",
+        "Free some space there, or set TMPDIR to another folder and restart the kernel.",
+    )
     NO_WORKERS = (
         "error",
         "{loader} started no workers, so it ignores the settings that it is given",
-        "Pass the DataLoader inside it, or its dataset.",
+        "Pass the DataLoader inside it, or its dataset. Or " + _WATCH,
     )
     NO_BATCHES = "error", "The loader gave no batches", "Check that the data is not empty or used up."
     NO_SAMPLES = "error", "Every batch held 0 samples", "Check `count` and the sampler."
@@ -122,6 +155,11 @@ class Failed(Enum):
         "Look for a call to exit in the dataset or its libraries.",
     )
     SHARED_MEMORY_FULL = "crashed", "Shared memory ran out{free:? ({free:size} left)}", _LESS_SHARED
+    PAGING_FILE = (
+        "crashed",
+        "Windows ran out of virtual memory (error 1455), as every worker loads its own copy of torch",
+        "Use fewer workers, or enlarge the paging file.",
+    )
     MEMORY_RAN_AWAY = (
         "crashed",
         "Memory ran away: free RAM fell by {taken:size} to {left:size}, so the trial was ended",
@@ -129,6 +167,16 @@ class Failed(Enum):
     )
 
     LOADER_TIMEOUT = "timeout", "{error}", "Raise the timeout, or try multiprocessing_context='spawn'."
+    STALLED_PICKLING = (
+        "timeout",
+        "Pickling the data or the step made no progress in {seconds:duration}",
+        "Look for a __getstate__ or __reduce__ that blocks. If it is only slow, raise stall_s.",
+    )
+    STALLED_UNPICKLING = (
+        "timeout",
+        "{workers:?A new worker|The new process} had not unpickled the data after {seconds:duration}",
+        "Look for a __setstate__ or an import that blocks. If it is only slow, raise stall_s.",
+    )
     STALLED_BUSY = "timeout", _STALLED + ", though the CPU was busy", "If it is only slow, raise stall_s."
     STALLED_IDLE = (
         "timeout",
@@ -165,7 +213,7 @@ class Failed(Enum):
         _SHARD,
     )
 
-    def __call__(self, place: tuple[str, int, str] | None = None, /, **fields: Any) -> "Failure":
+    def __call__(self, place: Place | None = None, /, **fields: Any) -> "Failure":
         return Failure(self, fields, place)
 
 
@@ -175,7 +223,7 @@ class Failure:
 
     code: Failed
     fields: dict[str, Any] = field(default_factory=dict)
-    place: tuple[str, int, str] | None = None  # the file, line and function in the user's code
+    place: Place | None = None
 
     @property
     def status(self) -> str:
@@ -190,16 +238,7 @@ class Failure:
         return fill(self.code.value[2], self.fields)
 
     def __str__(self) -> str:
-        """Write the note. Do so in the kernel, the only process that has the source of a cell."""
-        where = ""
-        if self.place:
-            file, line, function = self.place
-            source = textwrap.shorten(linecache.getline(file, line), 100)
-            where = fill(
-                " (raised in {function}, {file} line {line}" + (": `{source}`)" if source else ")"),
-                {"function": function, "file": source_name(file), "line": line, "source": source},
-            )
-        return f"{self.cause}{where}. {self.remedy}".strip()
+        return f"{self.cause}{located(self.place, 'raised in')}. {self.remedy}".strip()
 
 
 class JobError(Exception):
@@ -208,6 +247,17 @@ class JobError(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.cause)
         self.failure = failure
+
+
+def located(place: Place | None, verb: str = "in") -> str:
+    """Write a place in brackets. Do so in the kernel, the only process that has the source of a cell."""
+    if place is None:
+        return ""
+    source = textwrap.shorten(linecache.getline(place.file, place.line), 100)
+    return fill(
+        f" ({verb} {{function}}, {{file}} line {{line}}" + (": `{source}`)" if source else ")"),
+        {"function": place.function, "file": source_name(place.file), "line": place.line, "source": source},
+    )
 
 
 def source_name(file: str) -> str:

@@ -1,21 +1,26 @@
-"""Every private name of torch and multiprocessing that dlkit uses. None of them has a public equivalent.
+"""Every private name of torch and of Python that dlkit uses. None of them has a public equivalent.
 
 They are looked up on use, so that a missing one gives `find`'s message and never breaks `import dlkit`.
 """
 
 import copy
 import multiprocessing
+import os
 import platform
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 TESTED = "torch 2.7 to 2.13, with Python 3.11 to 3.13"
+TEMPORARY_FOLDER = "DLKIT_TEMPORARY_FOLDER"  # a variable, so that spawned workers get it too
 
 _LOADER = "torch.utils.data.dataloader"
 _UTILS = "torch.utils.data._utils"
@@ -31,6 +36,7 @@ _NAMES = (
     "multiprocessing.process:_children",
     "multiprocessing.process:_current_process._config",
     "multiprocessing.queues:Queue._on_queue_feeder_error",
+    "tempfile:_sanitize_params",
 )
 _POSIX_NAMES = (
     "multiprocessing.forkserver:_forkserver._preload_modules",
@@ -62,10 +68,60 @@ def iterator_type() -> Any:
     return find(f"{_LOADER}:_BaseDataLoaderIter")
 
 
+def next_index_name() -> str:
+    """Name the method through which an iterator draws each batch's indices."""
+    return str(find(f"{_LOADER}:_BaseDataLoaderIter._next_index").__name__)
+
+
+def worker_shutdown() -> tuple[Any, str]:
+    """Return the class and the name of the method that stops a loader's workers."""
+    name = f"{_LOADER}:_MultiProcessingDataLoaderIter"
+    return find(name), find(f"{name}._shutdown_workers").__name__
+
+
+class IteratorFacts(NamedTuple):
+    dataset: Any
+    collate_fn: Any
+    stream: bool
+    batched: bool
+    batch_size: int | None
+    workers: int
+    in_order: bool
+
+
+def iterator_facts(iterator: Any) -> IteratorFacts:
+    """Return what an iterator took from its loader."""
+    return IteratorFacts(
+        iterator._dataset,
+        iterator._collate_fn,
+        isinstance(iterator._dataset, IterableDataset),
+        iterator._auto_collation,
+        getattr(iterator._index_sampler, "batch_size", None),
+        iterator._num_workers,
+        getattr(iterator, "_in_order", True),
+    )
+
+
+def batches_ahead(iterator: Any) -> int:
+    """Return how many batches an iterator has asked its workers for, and not yet delivered."""
+    return len(getattr(iterator, "_task_info", ()))
+
+
+def compiled_in_place(module: Any) -> bool:
+    """Say whether `module.compile()` was called, which pickling forgets."""
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def is_compiled(obj: Any) -> bool:
+    """Say whether this is a module or a function that `torch.compile` returned."""
+    function = type(obj) is FunctionType and "_torchdynamo_orig_callable" in vars(obj)
+    return (function and "_torchdynamo_disable" not in vars(obj)) or type(obj).__name__ == "OptimizedModule"
+
+
 def unstarted_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
     """Copy a loader without the persistent workers that it may have."""
-    twin = copy.copy(loader)
-    twin._iterator = None
+    twin = object.__new__(type(loader))
+    vars(twin).update(vars(loader), _iterator=None)
     return twin
 
 
@@ -109,6 +165,18 @@ def as_only_worker(dataset: Any) -> Iterator[None]:
 def set_socket_folder(folder: str) -> None:
     """Choose where multiprocessing puts the sockets of this process and its workers."""
     find("multiprocessing.process:_current_process._config")["tempdir"] = folder
+
+
+def redirect_temporary_files() -> None:
+    """Make new temporary files in the `TEMPORARY_FOLDER`. `gettempdir()` stays, as data may be kept there."""
+    plain, folder = find("tempfile:_sanitize_params"), os.environ.get(TEMPORARY_FOLDER)
+
+    def sanitize(prefix: Any, suffix: Any, parent: Any) -> Any:
+        if folder and parent is None and not isinstance(prefix or suffix, bytes):
+            Path(parent := folder).mkdir(exist_ok=True)
+        return plain(prefix, suffix, parent)
+
+    vars(tempfile)["_sanitize_params"] = sanitize
 
 
 def reset_after_fork() -> None:

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-_ROOT = r"(?:file://)?(?:[A-Za-z]:[\\/]+|\\\\+|~?/)"
+_ROOT = r"(?:file://)?(?:[A-Za-z]:[\\/]+|\\\\+|~/|/(?=[^\s/<>]+(?: [^\s/<>]+)?/))"
 _QUOTED_PATH = re.compile(rf"""(['"])({_ROOT}[^'"\n]*)\1""")
 # A folder's name may hold single spaces; the last part ends at the first one.
-_BARE_PATH = re.compile(rf"(?<![\w:/\\.)\]]){_ROOT}(?:[^\s\\/]+(?: [^\s\\/:]+)?[\\/]+)*[^\s\\/]+")
+_BARE_PATH = re.compile(rf"(?<![\w:/\\.)\]<]){_ROOT}(?:[^\s\\/]+(?: [^\s\\/:]+)?[\\/]+)*[^\s\\/]+")
 
 
 def number(value: float) -> str:
@@ -35,7 +35,9 @@ def durations(seconds: Sequence[float]) -> list[str]:
 
 def size(count: float) -> str:
     """Write a number of bytes."""
-    return f"{number(count / 2**30)} GiB" if count >= 2**30 else f"{number(count / 2**20)} MiB"
+    units = (("GiB", 2**30, 2**30), ("MiB", 2**20, 2**19), ("KiB", 2**10, 2**10))
+    unit, scale = next(((unit, scale) for unit, scale, least in units if count >= least), ("bytes", 1))
+    return f"{number(count / scale)} {unit}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -43,11 +45,16 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun == "batch" else "s")
 
 
-def shareable(text: str) -> str:
-    """Cut absolute paths to their last part, and take out the user's and the host's name."""
+def without_folders(text: str) -> str:
+    """Cut absolute paths to their last part."""
     text = text.replace(str(Path.home() / "_")[:-1], "~/") if len(Path.home().parts) > 1 else text
     text = _QUOTED_PATH.sub(lambda match: match[1] + _last_part(match[2]) + match[1], text)
-    text = _BARE_PATH.sub(lambda match: _last_part(match[0]), text)
+    return _BARE_PATH.sub(lambda match: _last_part(match[0]), text)
+
+
+def shareable(text: str) -> str:
+    """Take folders, and the user's and the host's name, out of a note that is saved or sent."""
+    text = without_folders(text)
     names = {platform.node(): "<host>"}
     with suppress(KeyError, OSError):  # a container's user may have no name
         names[getpass.getuser()] = "<user>"
@@ -73,11 +80,11 @@ class _Formatter(string.Formatter):
             return str(value[:1].lower() + value[1:])
         if write := {"number": number, "duration": duration, "size": size}.get(kind):
             return "" if value is None else write(value)
-        return format(shareable(value) if isinstance(value, str) else value, format_spec)
+        return format(value, format_spec)
 
 
 def fill(template: str, fields: Mapping[str, Any]) -> str:
-    """Fill a `str.format` template, making text fields `shareable`.
+    """Fill a `str.format` template.
 
     It adds the formats `{x:number}`, `{x:duration}`, `{x:size}`, `{x:plural noun}`, `{x:lower}` for a
     lower-case first letter, and `{x:?yes|no}`.

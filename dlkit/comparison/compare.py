@@ -1,7 +1,6 @@
 """A/B comparison of anything iterable."""
 
 import itertools
-import statistics
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -14,38 +13,47 @@ from torch.utils.data import BatchSampler, SequentialSampler
 
 from dlkit.common.arguments import flag, whole
 from dlkit.common.progress import progress_bar
-from dlkit.comparison.intervals import ratio_interval
+from dlkit.comparison.loaders import is_loader, time_loaders
 from dlkit.comparison.rounds import Candidate, time_in_rounds
-from dlkit.results.comparison import COLUMNS, CONFIDENCE, MEASURED
+from dlkit.comparison.verdicts import to_comparison
+from dlkit.results.comparison import COLUMNS
+from dlkit.study import background
 
 Builder = Callable[..., Iterable[Any]]
 
 
-def compare(candidates: Mapping[str, Builder], *, repeats: int = 10, **axes: Any) -> pd.DataFrame:
-    """Time building and draining each candidate's iterable, in this process, against the first one's.
+def compare(candidates: Mapping[str, Any], *, repeats: int = 10, **axes: Any) -> pd.DataFrame:
+    """Time each candidate against the first. They take turns, and an interrupt returns what is measured.
 
-    After a warm-up the candidates take turns in changing order. An interrupt returns what has been measured.
+    Loaders are timed as they stand, by short trials with `step` in the loop, for about 20 s in all.
+    Functions are timed in this process, building and draining their iterable.
 
     Args:
-        candidates: Maps a name to a function that takes the axes as keywords and returns an iterable.
-        repeats: Timings of each candidate at each point.
-        **axes: A sequence is an axis, and any other value is fixed. Every combination is a point.
+        candidates: Maps names to loaders, or to functions that take the axes and return an iterable.
+        repeats: Timings of each function at each point. For loaders, the most trials of each.
+        **axes: For functions, a sequence is an axis, any other value is fixed, and every combination is a
+            point. For loaders: `sweep`'s `step`, `device`, `count`, `budget_s`, `stall_s` and `isolation`.
 
     Returns:
-        One row per candidate and point. `seconds` is the median of `times`. `speedup` is above 1 for a
-        candidate faster than the baseline, and `speedup_low` to `speedup_high` is its 99% confidence
+        One row per candidate and point. `seconds` is the median of `times`, each an epoch. `speedup` is above
+        1 for a candidate faster than the baseline, and `speedup_low` to `speedup_high` is its 99% confidence
         interval; while that includes 1, `verdict` is `no difference`. Where a candidate raised, its figures
         and verdict are missing and `note` says why.
     """
     if not isinstance(candidates, Mapping) or not candidates:
-        raise TypeError("candidates must be a dict of names and functions, with the baseline first.")
-    for name, candidate in candidates.items():
-        if not callable(candidate):
-            raise TypeError(
-                f"Candidate {name!r} is of type {type(candidate).__name__}. Pass a function that returns the "
-                "iterable, such as `lambda: loader`."
-            )
-    frame = _measure(candidates, _points(axes), whole("repeats", repeats))
+        raise TypeError(
+            "candidates must be a dict of names and loaders or functions, with the baseline first."
+        )
+    repeats = whole("repeats", repeats)
+    if all(map(is_loader, candidates.values())):
+        frame = to_comparison([({}, time_loaders(candidates, repeats, axes))])
+    elif strays := [name for name, candidate in candidates.items() if not callable(candidate)]:
+        raise TypeError(
+            f"Candidate {strays[0]!r} is of type {type(candidates[strays[0]]).__name__}. Pass "
+            "DataLoaders only, or only functions that return an iterable, such as `lambda: loader`."
+        )
+    else:
+        frame = _measure(candidates, _points(axes), repeats)
     _warn(frame)
     return frame
 
@@ -124,8 +132,10 @@ def _points(axes: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _measure(candidates: Mapping[str, Builder], points: list[dict[str, Any]], repeats: int) -> pd.DataFrame:
+    background.end()
     groups = [
-        [Candidate(name, partial(build, **point)) for name, build in candidates.items()] for point in points
+        [Candidate(name, build=partial(build, **point)) for name, build in candidates.items()]
+        for point in points
     ]
     rounds = itertools.chain.from_iterable(time_in_rounds(group, repeats) for group in groups)
     try:
@@ -134,32 +144,7 @@ def _measure(candidates: Mapping[str, Builder], points: list[dict[str, Any]], re
                 bar.update()
     except KeyboardInterrupt:
         warnings.warn("The comparison was interrupted. These are the rows measured so far.", stacklevel=3)
-    rows = [
-        {"candidate": candidate.name, **point, **_judge(candidate, group[0])}
-        for point, group in zip(points, groups, strict=True)
-        for candidate in group
-        if candidate.times or candidate.failure
-    ]
-    return pd.DataFrame(rows, columns=["candidate", *points[0], *MEASURED]).astype(MEASURED)
-
-
-def _judge(candidate: Candidate, baseline: Candidate) -> dict[str, Any]:
-    row: dict[str, Any] = {"note": candidate.failure, "times": tuple(candidate.times)}
-    if candidate.failure:
-        return row
-    row["seconds"] = statistics.median(candidate.times)
-    if baseline.failure or not baseline.times:
-        return row | {"note": "The baseline has no time to compare with."}
-    if candidate is baseline:
-        speedup, low, high, verdict = 1.0, 1.0, 1.0, "baseline"
-    else:
-        pairs = min(len(baseline.times), len(candidate.times))  # an interrupt may have split a round
-        speedup, low, high = ratio_interval(baseline.times[:pairs], candidate.times[:pairs], CONFIDENCE)
-        verdict = "faster" if low > 1 else "slower" if high < 1 else "no difference"
-    if candidate.items != baseline.items:
-        row["note"] = f"It yields {candidate.items:,} items where the baseline yields {baseline.items:,}."
-    figures = {"speedup": speedup, "speedup_low": low, "speedup_high": high}
-    return row | figures | {"time_saved_pct": 100 * (1 - 1 / speedup), "verdict": verdict}
+    return to_comparison(list(zip(points, groups, strict=True)))
 
 
 def _warn(frame: pd.DataFrame) -> None:

@@ -5,27 +5,23 @@ import random
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 
 import torch
 
-from dlkit.common.words import shareable
+from dlkit.comparison.verdicts import Timed
 
 # A quicker pass is repeated within one timing, which would otherwise be mostly the clock and cold caches.
 SHORTEST_TIMING_S = 0.01
 MOST_PASSES = 1000
 
 
-@dataclass
-class Candidate:
-    """One candidate at one point, and what is known of it so far."""
+@dataclass(kw_only=True)
+class Candidate(Timed):
+    """A function at one point of the axes."""
 
-    name: str
     build: Callable[[], Iterable[object]]
-    times: list[float] = field(default_factory=list)
-    items: int | None = None
-    failure: str = ""
     passes: int = 1
 
 
@@ -60,7 +56,7 @@ def _time(candidate: Candidate) -> float:
         _wait_for_accelerator()
         seconds = (perf_counter() - start) / candidate.passes
     except Exception as error:  # noqa: BLE001  (whatever a candidate raises becomes its note)
-        candidate.failure = shareable(traceback.format_exception_only(error)[-1].strip())
+        candidate.failure = traceback.format_exception_only(error)[-1].strip()
         return math.nan
     if candidate.items and not items:
         candidate.failure = "It was empty the second time. Make a new iterator on every call."

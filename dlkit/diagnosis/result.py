@@ -1,7 +1,8 @@
 """What `diagnose` returns, and how it reads in a cell and in a terminal."""
 
+import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from html import escape
 
@@ -10,42 +11,18 @@ import pandas as pd
 from dlkit.common import cards
 from dlkit.common.cards import TEXT_WIDTH
 from dlkit.common.caveats import Caution, Caveat
+from dlkit.common.progress import in_notebook
 from dlkit.common.setting import Setting
 from dlkit.common.words import duration, number, plural
-from dlkit.diagnosis.findings import Finding
+from dlkit.diagnosis.finding import LEAST_GAIN, Finding
 from dlkit.diagnosis.profiling import Hotspot
+from dlkit.diagnosis.stages import STAGES, StageTime, slowest_lane
 from dlkit.timing.metrics import Metrics
-from dlkit.timing.pace import Work
+from dlkit.watching.card import NO_HEADROOM
 
-STAGES = {
-    "sampler": "choosing indices",
-    "fetch": "reading samples",
-    "collate": "collating samples",
-    "handover": "passing batches on from the workers",
-    "transfer": "moving batches to the device",
-    "step": "the step",
-}
 KEPT_HOTSPOTS = 20
 SHOWN_HOTSPOTS = 5
 SHOWN_SHARE = 0.02  # of fetch and collate
-NO_HEADROOM = 1.05
-
-
-def stage_table(work: Mapping[str, Work], workers: int, cores: int) -> pd.DataFrame:
-    """Return each stage's seconds of work for a batch, and what that adds to the time between batches.
-
-    Workers share out fetch and collate, as far as the cores allow. Stages in one lane take turns, and
-    lanes run side by side.
-    """
-    rows = []
-    for stage in STAGES:
-        own = work.get(stage, Work())
-        shared = workers > 0 and stage in ("fetch", "collate")
-        lane = "workers" if shared else "queue" if workers and stage == "handover" else "loop"
-        effective = max(own.seconds / workers, min(own.cpu_s, own.seconds) / cores) if shared else own.seconds
-        rows.append({"stage": stage, "lane": lane, "seconds": own.seconds, "effective_s": effective})
-    table = pd.DataFrame(rows)
-    return table.assign(share=table["effective_s"] / (table["effective_s"].sum() or 1))
 
 
 class Diagnosis:
@@ -56,106 +33,121 @@ class Diagnosis:
             an interrupt came before the stages were timed.
         stages: Each stage's time for one batch.
         hotspots: The costliest functions inside fetch and collate.
-        findings: Each fault's `check`, `evidence` and `advice`. Empty for a healthy pipeline.
+        findings: Each one's `check`, `evidence`, `advice` and measured `gain`. Empty for a healthy pipeline.
     """
 
     def __init__(
         self,
-        stages: pd.DataFrame,
+        stages: Sequence[StageTime],
         hotspots: Sequence[Hotspot],
         findings: Sequence[Finding],
         setting: Setting,
         metrics: Metrics | None,
         caveats: Sequence[Caveat],
     ) -> None:
-        self.stages = stages
-        slowest = stages[stages["lane"] == stages.groupby("lane")["effective_s"].sum().idxmax()]
-        self.bottleneck = str(slowest.set_index("stage")["effective_s"].idxmax())
-        if not stages["seconds"].any():
-            self.bottleneck = "unknown"
+        table = pd.DataFrame(stages)
+        self.stages = table.assign(share=table["effective_s"] / (table["effective_s"].sum() or 1))
+        self.stages.attrs["batch_s"] = metrics and metrics.batch_s
+        lane, lane_s = slowest_lane(stages)
+        slowest = max((each for each in stages if each.lane == lane), key=lambda each: each.effective_s)
+        self.bottleneck = slowest.stage if lane_s else "unknown"
+        self._seconds = {each.stage: each.seconds for each in stages}
+        self._hotspots = sorted(hotspots, key=lambda each: (-each.own_s, -each.total_s))[:KEPT_HOTSPOTS]
+        self.hotspots = pd.DataFrame(self._hotspots, columns=[each.name for each in fields(Hotspot)])
+        self._findings = sorted(findings, key=lambda each: -each.promise)
+        rows = [finding.row() for finding in self._findings]
+        self.findings = pd.DataFrame(rows, columns=["check", "evidence", "advice", "gain"]).astype(
+            {"gain": float}
+        )
         self._partial = any(caveat.code is Caution.PARTIAL for caveat in caveats)
-        ranked = sorted(hotspots, key=lambda hotspot: -hotspot.own_s)[:KEPT_HOTSPOTS]
-        self.hotspots = pd.DataFrame(ranked, columns=[each.name for each in fields(Hotspot)])
-        self.findings = pd.DataFrame(findings, columns=list(Finding._fields))
+        self._busy = any(caveat.code is Caution.BUSY_MACHINE for caveat in caveats)
         self._setting, self._metrics, self._caveats = setting, metrics, list(map(str, caveats))
-        self._hotspots, self._findings = ranked, list(findings)
 
     def __repr__(self) -> str:
         stages = zip(self.stages["stage"], self.stages["effective_s"], self.stages["share"], strict=True)
-        blocks = [
-            textwrap.fill(" ".join([self._headline(), *self._summary()]), TEXT_WIDTH),
+        blocks = [_filled(" ".join([self._headline(), *self._summary()]))]
+        for each in self._findings:
+            blocks += [_filled(f"{each.check}: {each.evidence} {each.advice} {each.worth}")]
+            blocks += [textwrap.indent(each.code, "    ")]
+        blocks += [
+            self._nothing_found(),
             "\n".join(
                 f"  {name:<9}{duration(s):>9}  {'#' * round(40 * share)}" for name, s, share in stages if s
             ),
-            "\n".join(
-                ["Costliest functions, for one batch:", *(f"  {s:>9}  {f} ({w})" for s, f, w in self._top())]
-            )
+            "\n".join(["Costliest functions:", *(f"  {s:>4}  {f} ({w})" for s, f, w in self._top())])
             * bool(self._top()),
-            *(
-                textwrap.fill(f"{check}: {seen} {advice}", TEXT_WIDTH)
-                for check, seen, advice in self._findings
-            ),
+            *map(_filled, self._caveats),
         ]
-        return "\n\n".join(filter(None, blocks if self._findings else [*blocks, self._nothing_found()]))
+        return "\n\n".join(filter(None, blocks))
 
     def _repr_html_(self) -> str:
+        parts = [cards.headline(self._headline()), cards.paragraph(" ".join(self._summary()))]
+        for number_, each in enumerate(self._findings):
+            parts.append(f'<p class="heading"><b>{escape(_title(each))}</b></p>')
+            parts += [cards.prose(each.evidence), cards.prose(f"{each.advice} {each.worth}")]
+            parts.append(
+                each.code and cards.folded("Code to paste", cards.code_block(each.code), shown=not number_)
+            )
+        parts.append(self._nothing_found() and cards.paragraph(self._nothing_found()))
         hotspots = "".join(
-            f'<div>{seconds}</div><div>{escape(function)} <span class="quiet">{escape(where)}</span></div>'
-            for seconds, function, where in self._top()
+            f'<div>{share}</div><div>{escape(function)} <span class="quiet">{escape(where)}</span></div>'
+            for share, function, where in self._top()
         )
-        found = "".join(
-            f"<p><b>{check.replace('_', ' ').capitalize()}.</b> {escape(seen)} <i>{escape(advice)}</i></p>"
-            for check, seen, advice in self._findings
+        parts.append(
+            hotspots and f'{cards.heading("Costliest functions")}<div class="pairs">{hotspots}</div>'
         )
-        parts = [
-            cards.headline(self._headline()),
-            cards.paragraph(" ".join(self._summary())),
-            cards.heading("Costliest functions, for one batch") * bool(hotspots),
-            f'<div class="pairs">{hotspots}</div>',
-            cards.heading("Findings"),
-            found or self._nothing_found(),
-        ]
-        return cards.block(cards.cards("".join(parts)))
+        return cards.block(cards.cards("".join(parts) + cards.remarks(self._caveats)))
 
     def _ipython_display_(self) -> None:
-        from IPython.core.getipython import get_ipython
         from IPython.display import display
 
         from dlkit.plot.stages import stage_chart
 
         display({"text/plain": repr(self), "text/html": self._repr_html_()}, raw=True)  # type: ignore[no-untyped-call]
-        if hasattr(get_ipython(), "kernel") and self._metrics and self.bottleneck in STAGES:
-            display(stage_chart(self.stages, self.bottleneck, self._metrics.batch_s))  # type: ignore[no-untyped-call]
+        if in_notebook() and (chart := stage_chart(self.stages, self.bottleneck)):
+            display(chart)  # type: ignore[no-untyped-call]
+
+    @property
+    def _headroom(self) -> float:
+        rest_s = self._seconds["step"] + self._seconds["transfer"]
+        return self._metrics.batch_s / rest_s if self._metrics and self._seconds["step"] else math.inf
 
     def _nothing_found(self) -> str:
-        return "No findings so far." if self._partial else "No findings."
+        if self._findings or self._partial:
+            return "" if self._findings else "No findings so far."
+        return "No findings." + " But a busy machine can hide a remedy's gain." * self._busy
 
     def _headline(self) -> str:
         if self.bottleneck not in STAGES:
             return "Partial answer. The bottleneck is not known yet."
-        return (
-            "Partial answer. " * self._partial
-            + f"The bottleneck is {STAGES[self.bottleneck]}"
-            + ("." if self.bottleneck == "step" else f" ({self.bottleneck}).")
-        )
+        stage = "" if self.bottleneck == "step" else f" ({self.bottleneck})"
+        return "Partial answer. " * self._partial + f"The bottleneck is {STAGES[self.bottleneck]}{stage}."
 
     def _summary(self) -> list[str]:
         if self._metrics is None:
-            return self._caveats
-        batch_s, seconds = self._metrics.batch_s, self.stages.set_index("stage")["seconds"]
+            return []
         workers, rate = plural(self._setting.num_workers, "worker"), number(self._metrics.samples_per_s)
-        said = [f"With {workers}, a batch takes {duration(batch_s)} ({rate} samples/s)."]
+        said = [f"With {workers}, a batch takes {duration(self._metrics.batch_s)} ({rate} samples/s)."]
         if self.bottleneck not in STAGES:
-            return said + self._caveats
-        if not seconds["step"]:
-            said.append("Pass step= to learn how much loading holds training back.")
-        elif (headroom := batch_s / (seconds["step"] + seconds["transfer"])) < NO_HEADROOM:
-            said.append("Training would be no faster if loading were free.")
-        else:
-            said.append(f"Training could be {number(headroom)} times as fast if loading were free.")
-        return said + self._caveats
+            return said
+        if math.isinf(self._headroom):
+            return [*said, "Pass step= to learn how much loading holds training back."]
+        if self._headroom < NO_HEADROOM:
+            return [*said, "Training would be no faster if loading were free."]
+        return [*said, f"Training could be {number(self._headroom)} times as fast if loading were free."]
 
     def _top(self) -> list[tuple[str, str, str]]:
-        floor = SHOWN_SHARE * max((hotspot.total_s for hotspot in self._hotspots), default=0)
-        shown = [hotspot for hotspot in self._hotspots[:SHOWN_HOTSPOTS] if hotspot.own_s >= floor]
-        return [(duration(each.own_s), each.function, f"{each.stage}, {each.where}") for each in shown]
+        """Return the functions to show with their shares of fetch and collate, unless those cost little."""
+        whole = self._seconds["fetch"] + self._seconds["collate"]
+        shown = [each for each in self._hotspots[:SHOWN_HOTSPOTS] if each.own_s > SHOWN_SHARE * whole]
+        rows = [(f"{each.own_s / whole:.0%}", each.function, f"{each.stage}, {each.where}") for each in shown]
+        return rows * (self._headroom >= LEAST_GAIN)
+
+
+def _title(finding: Finding) -> str:
+    name = finding.check.replace("_", " ").capitalize()
+    return f"{name}: {number(finding.gain)} times to gain" if finding.gain > NO_HEADROOM else name
+
+
+def _filled(text: str) -> str:
+    return textwrap.fill(text, TEXT_WIDTH)

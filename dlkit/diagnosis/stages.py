@@ -1,22 +1,24 @@
-"""Jobs that time the stages of a batch one by one."""
+"""The stages of a batch: the jobs that time them one by one, and how they overlap."""
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count, cycle, islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.dlpack import from_dlpack
 
+from dlkit.checks.fingerprints import tensors_in
 from dlkit.checks.readings import fetch
 from dlkit.common import internals
 from dlkit.common.setting import Setting
 from dlkit.study.context import TrialContext
 from dlkit.study.trial import run_trial
-from dlkit.study.workload import Workload, map_tensors
+from dlkit.study.workload import Workload, map_tensors, unchanged
 from dlkit.timing.counting import length_of
 from dlkit.timing.metrics import metrics
 from dlkit.timing.pace import Work
@@ -29,7 +31,42 @@ REPLAY_S = 0.6
 CACHED = 4
 MOST_BATCHES = 1000
 
+STAGES = {
+    "sampler": "choosing indices",
+    "fetch": "reading samples",
+    "collate": "collating samples",
+    "handover": "passing batches on from the workers",
+    "transfer": "moving batches to the device",
+    "step": "the step",
+}
+
 Runs = Callable[[str, Callable[[], Any]], Any]
+
+
+class StageTime(NamedTuple):
+    stage: str
+    lane: str  # stages in one lane take turns, and lanes run side by side
+    seconds: float  # of work for one batch
+    effective_s: float  # what that adds to the time between batches
+
+
+def stage_times(work: Mapping[str, Work], workers: int, cores: int) -> list[StageTime]:
+    """Workers share out fetch and collate, as far as the cores allow."""
+    rows = []
+    for stage in STAGES:
+        own = work.get(stage, Work())
+        shared = workers > 0 and stage in ("fetch", "collate")
+        lane = "workers" if shared else "queue" if workers and stage == "handover" else "loop"
+        effective = max(own.seconds / workers, min(own.cpu_s, own.seconds) / cores) if shared else own.seconds
+        rows.append(StageTime(stage, lane, own.seconds, effective))
+    return rows
+
+
+def slowest_lane(stages: Sequence[StageTime]) -> tuple[str, float]:
+    lanes = Counter[str]()
+    for each in stages:
+        lanes.update({each.lane: each.effective_s})
+    return lanes.most_common(1)[0]
 
 
 def staged_batches(loader: DataLoader[Any], run: Runs) -> Iterator[Any]:
@@ -109,7 +146,10 @@ def time_loading(setting: Setting, context: TrialContext) -> dict[str, Work]:
 
 def time_replay(setting: Setting, context: TrialContext) -> dict[str, Work]:
     """Time the transfer and the step on a few cached batches, as if loading were free."""
-    workload, cached = context.workload, _cached(setting, context)
+    workload = context.workload
+    if workload.replay and workload.device == "cpu":
+        return {"transfer": Work(), "step": workload.replay.work}
+    cached = cached_batches(setting, context)
     torch.set_num_threads(setting.torch_threads)
     if setting.pin_memory:
         cached = [map_tensors(batch, _pinned) for batch in cached]
@@ -135,8 +175,8 @@ def time_replay(setting: Setting, context: TrialContext) -> dict[str, Work]:
 
 def time_handover(setting: Setting, context: TrialContext) -> dict[str, Work]:
     """Time a loader whose workers have nothing to do but send a ready batch."""
-    ready = _Ready(_cached(setting, context)[0])
-    context.workload = Workload(ready, {"collate_fn": _unchanged})
+    ready = _Ready(cached_batches(setting, context))
+    context.workload = Workload(ready, {"collate_fn": unchanged})
     trace = run_trial(
         setting.replace(batch_size=None, shuffle=False, drop_last=False),
         WindowLimits(max_s=REPLAY_S),
@@ -145,29 +185,43 @@ def time_handover(setting: Setting, context: TrialContext) -> dict[str, Work]:
     return {"handover": Work(metrics(trace).batch_s)}
 
 
-def _cached(setting: Setting, context: TrialContext) -> list[Any]:
-    batches = staged_batches(loader_without_workers(setting, context), lambda _stage, function: function())
+def cached_batches(setting: Setting, context: TrialContext, run: Runs | None = None) -> list[Any]:
+    """Load a few batches without workers."""
+    loader = loader_without_workers(setting, context)
+    batches = staged_batches(loader, run or (lambda _stage, function: function()))
     return list(islice(time_limited(batches, REPLAY_S / 2, context), CACHED))
 
 
+def storages_in(batch: Any) -> dict[int, torch.UntypedStorage]:
+    """Return the memory behind a batch's tensors, by its address. A worker sends each piece whole."""
+    storages = (tensor.untyped_storage() for tensor in tensors_in(batch))
+    return {storage.data_ptr(): storage for storage in storages}
+
+
 class _Ready(IterableDataset[Any]):
-    def __init__(self, batch: Any) -> None:
-        self._batch = batch
+    """Yields one batch for ever, as if it were new. Memory that real batches share stays shared."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        self._batches = batches[:2]
 
     def __iter__(self) -> Iterator[Any]:
+        batch, *others = self._batches
+        lasting = {place: each for other in others for place, each in storages_in(other).items()}
         while True:
-            yield map_tensors(self._batch, _alias)
+            yield map_tensors(batch, partial(_alias, dict(lasting)))
 
 
-def _alias(item: Any) -> Any:
+def _alias(storages: dict[int, torch.UntypedStorage], item: Any) -> Any:
     """Give a tensor's memory a new storage, so that it must be copied to shared memory like a new batch."""
-    plain = type(item) is torch.Tensor and item.layout == torch.strided
-    return from_dlpack(item.detach()) if plain else copy.deepcopy(item)
+    if type(item) is not torch.Tensor or item.layout != torch.strided or not item.numel():
+        return copy.deepcopy(item)
+    own = item.untyped_storage()
+    if any(each is own for each in storages.values()):
+        return item
+    if own.data_ptr() not in storages:
+        storages[own.data_ptr()] = from_dlpack(torch.empty(0, dtype=torch.uint8).set_(own)).untyped_storage()
+    return item.new_empty(0).set_(storages[own.data_ptr()], item.storage_offset(), item.shape, item.stride())
 
 
 def _pinned(item: Any) -> Any:
     return item.pin_memory() if hasattr(item, "pin_memory") else item
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

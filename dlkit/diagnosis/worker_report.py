@@ -1,4 +1,4 @@
-"""What a worker does as it reads: its random numbers, its memory and its threads."""
+"""What a worker does as it reads: its memory, its threads, and whether it draws random numbers."""
 
 import gc
 import random
@@ -17,9 +17,8 @@ from dlkit.checks.readings import fetch
 from dlkit.checks.state import generators
 from dlkit.process import workers
 
-DRAWS = 8  # samples over which the generators are watched
 GROW_S = 0.25  # for each of two periods of reading
-WARM_S = 0.15
+WARM_S, WARM_READS = 0.15, 500  # a fast reader would otherwise copy every page while it warms up
 BUSY_SHARE = 0.15  # of the busiest thread's CPU time
 
 
@@ -28,7 +27,7 @@ class WorkerReport:
     """What one worker observed while it read samples."""
 
     delivered: bool
-    generators: dict[str, bytes]  # the first state of each generator that samples draw from
+    may_draw: bool  # a global generator moved, or the dataset has one of its own
     growth: tuple[int, int]  # bytes of private memory gained in each of two periods
     reads: int  # in those periods
     length: int | None
@@ -39,23 +38,12 @@ class WorkerReport:
 def report_on_worker(keys: list[Any], batched: bool, dataset: Any) -> WorkerReport:
     """Read samples in a worker and watch it. `keys` are indices that are known to work."""
     threads = _thread_times()
-    states = generators({"dataset": dataset})
-    first = {name: state() for name, state in states.items()}
+    first = {name: state() for name, state in generators({}).items()}
     samples = _samples(keys, batched, dataset)
-    changes = dict.fromkeys(states, 0)
-    before, read, deadline = first, 0, time.perf_counter() + 2 * WARM_S
-    for _ in islice(samples, DRAWS):
-        now = {name: state() for name, state in states.items()}
-        changes = {name: changes[name] + (now[name] != before[name]) for name in states}
-        before, read = now, read + 1
-        if read > 2 and time.perf_counter() > deadline:
-            break
-    # Only generators used for most samples count: a stream may rightly shuffle shards alike in every worker.
-    drawn = {name: first[name] for name in states if changes[name] > max(1, read / 2)}
-
+    delivered = bool(list(islice(samples, 1)))
     gc.freeze()  # one full collection copies pages too, but only once
     _private_bytes()
-    _read_for(samples, WARM_S)
+    _read_for(islice(samples, WARM_READS), WARM_S)
     sizes, reads = [_private_bytes()], 0
     for _ in range(2):
         reads += _read_for(samples, GROW_S)
@@ -64,7 +52,8 @@ def report_on_worker(keys: list[Any], batched: bool, dataset: Any) -> WorkerRepo
     busy = sum(seconds > max(0.05, BUSY_SHARE * max(spent)) for seconds in spent)
     length = None if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) else len(dataset)
     growth = (sizes[1] - sizes[0], sizes[2] - sizes[1])
-    return WorkerReport(bool(read), drawn, growth, reads, length, workers.received_bytes, busy)
+    may_draw = {name: state() for name, state in generators({"dataset": dataset}).items()} != first
+    return WorkerReport(delivered, may_draw, growth, reads, length, workers.received_bytes, busy)
 
 
 def _samples(keys: list[Any], batched: bool, dataset: Any) -> Iterator[Any]:

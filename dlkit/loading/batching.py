@@ -9,6 +9,8 @@ import torch
 # The most batches cut at a time: tensor objects are cheapest when few are alive at once.
 BLOCK_BATCHES = 128
 
+_CPU = torch.device("cpu")
+
 Seed = int | torch.Generator | np.random.Generator | None
 
 
@@ -17,9 +19,10 @@ def batch_count(samples: int, batch_size: int, drop_last: bool) -> int:
 
 
 def cut(block: torch.Tensor, size: int) -> Sequence[torch.Tensor]:
-    # The pieces of unsafe_split are views that autograd treats as separate tensors. They never overlap, so
-    # changing one batch in place rightly leaves the graphs built on its neighbours valid.
-    return block.unsafe_split(size)
+    # The pieces of an unsafe split are views that autograd treats as separate tensors. They never overlap,
+    # so changing one batch in place rightly leaves the graphs built on its neighbours valid.
+    full, rest = divmod(block.shape[0], size)
+    return block.unsafe_split_with_sizes([size] * full + [rest] * (rest > 0))
 
 
 class Shuffler:
@@ -27,7 +30,10 @@ class Shuffler:
 
     def __init__(self, seed: Seed, device: torch.device) -> None:
         # Shuffle on CUDA, which is faster. Other devices are not, and some have no generator.
-        self._device = device if device.type == "cuda" else torch.device("cpu")
+        self._device = device if device.type == "cuda" else _CPU
+        self.generator: torch.Generator | np.random.Generator | None = None
+        if seed is None:
+            return
         if isinstance(seed, Integral):
             seed = torch.Generator(self._device).manual_seed(int(seed))
         if isinstance(seed, torch.Generator):
@@ -35,7 +41,7 @@ class Shuffler:
             self._torch_start = seed.get_state()
         elif isinstance(seed, np.random.Generator):
             self._numpy_start = seed.bit_generator.state
-        elif seed is not None:
+        else:
             raise TypeError(f"seed must be an int, a torch or NumPy Generator, or None, not {seed!r}.")
         self.generator = seed
 

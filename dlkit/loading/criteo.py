@@ -11,11 +11,17 @@ from torch.utils.data import Dataset
 
 from dlkit.common.arguments import whole
 from dlkit.loading.batching import BLOCK_BATCHES, batch_count, cut
-from dlkit.loading.criteo_file import CATEGORICAL_FEATURES, NUMERICAL_FEATURES, Access, Batch, CriteoFile
+from dlkit.loading.criteo_file import (
+    CATEGORICAL_FEATURES,
+    NUMERICAL_FEATURES,
+    PIECE_ROWS,
+    Access,
+    Batch,
+    CriteoFile,
+)
 
 # Batches of more rows span enough pages to gain from read-ahead even when they are read at random.
 READ_AHEAD_ROWS = 100
-BLOCK_ROWS = 16_384
 
 
 class CriteoBinDataset(Dataset[Batch]):
@@ -73,7 +79,7 @@ class CriteoBinDataset(Dataset[Batch]):
         batches = batch_count(len(self._file.words), self.batch_size, drop_last=False)
         # Rounding first keeps 0.29 of 100 batches from being 28.
         self._length = batches if subset is None else max(1, int(round(batches * subset, 6)))
-        self._warn_of_misfit()
+        self._warn_of_wrong_layout()
 
     def __len__(self) -> int:
         return self._length
@@ -88,12 +94,12 @@ class CriteoBinDataset(Dataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         """Yield the batches that indexing gives. Small ones are copied many at a time, which is faster."""
         size = self.batch_size
-        rows, step = self._length * size, size * max(1, min(BLOCK_BATCHES, BLOCK_ROWS // size))
+        rows, step = self._length * size, size * max(1, min(BLOCK_BATCHES, PIECE_ROWS // size))
         for start in range(0, rows, step):
             block = self._file.read(slice(start, min(start + step, rows)), self.dense)
-            yield from zip(*(cut(part, size) for part in block), strict=True)
+            yield from zip(*(cut(part, size) for part in block), strict=True) if step > size else (block,)
 
-    def _warn_of_misfit(self) -> None:
+    def _warn_of_wrong_layout(self) -> None:
         if not self._file.has_click_labels():
             warnings.warn(
                 f"The labels in {self.name!r} are not all 0 or 1. Check numerical_features and "

@@ -2,7 +2,6 @@
 
 import mmap
 import sys
-import warnings
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,8 +14,10 @@ from dlkit.loading.gather import BlockPool
 NUMERICAL_FEATURES = 13
 CATEGORICAL_FEATURES = 26
 WORD_BYTES = 4
-# From about this many rows on, torch's threads copy faster than NumPy's one.
-THREADED_ROWS = 4096
+# Rows are copied this many at a time, so that the second and third part come from the core's own cache.
+# The widest part goes first, which measured 1.5 times as fast as the narrower one first.
+# torch's threads are never used: beside busy cores, each copy would wait for the slowest of them.
+PIECE_ROWS = 2048
 INSPECTED_ROWS = 1024
 
 Access = Literal["random", "sequential", "unknown"]
@@ -42,37 +43,43 @@ class CriteoFile:
             part.view(f"V{part.shape[1] * WORD_BYTES}") if part.size else part for part in self._parts[:2]
         )
         self._pools = BlockPool(), BlockPool()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            self._tensors = [torch.from_numpy(part) for part in self._parts]
 
     def __reduce__(self) -> tuple[type["CriteoFile"], tuple[Any, ...]]:
         return CriteoFile, self._arguments
 
     def read(self, rows: slice | list[int], dense: str) -> Batch:
         """Contiguous copies, which the caller may keep or change. Numericals are float32 in either layout."""
-        if (
-            isinstance(rows, slice)
-            and rows.stop - rows.start >= THREADED_ROWS
-            and torch.get_num_threads() > 1
-        ):
-            numerical, categorical, labels = (part[rows] for part in self._tensors)
-            if dense == "float32":
-                numerical = numerical.view(torch.float32)
-            return (
-                self._pools[0].empty(numerical.shape, torch.float32).copy_(numerical),
-                self._pools[1].empty(categorical.shape, torch.int32).copy_(categorical),
-                labels.clone(memory_format=torch.contiguous_format),
-            )
+        if isinstance(rows, slice) and rows.stop - rows.start > PIECE_ROWS:
+            return self._read_in_pieces(rows, dense)
+        categorical = self._categorical[rows].copy().view(np.int32)
         if dense == "float32":
             floats = self._numerical[rows].copy().view(np.float32)
         else:
             floats = self._parts[0][rows].astype(np.float32)
-        return (
-            torch.from_numpy(floats),
-            torch.from_numpy(self._categorical[rows].copy().view(np.int32)),
-            torch.from_numpy(self._parts[2][rows].copy()),
+        labels = self._parts[2][rows].copy()
+        return torch.from_numpy(floats), torch.from_numpy(categorical), torch.from_numpy(labels)
+
+    def _read_in_pieces(self, rows: slice, dense: str) -> Batch:
+        floats = dense == "float32"
+        sources = (
+            (self._numerical if floats else self._parts[0])[rows],
+            self._categorical[rows],
+            self._parts[2][rows],
         )
+        count = len(sources[2])
+        numerical = self._pools[0].empty((count, self._parts[0].shape[1]), torch.float32)
+        categorical = self._pools[1].empty((count, self._parts[1].shape[1]), torch.int32)
+        labels = np.empty(count, np.int32)
+        targets = [numerical.numpy(), categorical.numpy(), labels]
+        targets = [
+            each.view(source.dtype) if source.dtype.kind == "V" else each
+            for each, source in zip(targets, sources, strict=True)
+        ]
+        for start in range(0, count, PIECE_ROWS):
+            piece = slice(start, start + PIECE_ROWS)
+            for part in (1, 0, 2):
+                targets[part][piece] = sources[part][piece]
+        return numerical, categorical, torch.from_numpy(labels)
 
     def has_click_labels(self) -> bool:
         return bool(np.isin(self._parts[2][:INSPECTED_ROWS], (0, 1)).all())

@@ -1,8 +1,10 @@
-"""Converting Criteo's tab-separated click log to the binary."""
+"""Converting Criteo's click log to the binary."""
 
+import csv
 import gzip
 import io
 import os
+import re
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -25,6 +27,9 @@ LOWEST_COUNT = -2
 # A file without line breaks is not read whole.
 LONGEST_LINE = 4096
 GZIP_MAGIC = b"\x1f\x8b"
+SEPARATORS = "\t,;|"
+LABELS, ROW_NAMES = {"label", "click", "clicked", "target", "y"}, {"id", "", "index", "unnamed: 0"}
+FORMAT = "A row is a label, 13 whole counts and 26 hexadecimal categories, separated by tabs or commas"
 
 Row = tuple[int, list[float], bytes]
 
@@ -32,7 +37,8 @@ Row = tuple[int, list[float], bytes]
 def write_criteo_bin(source: str | os.PathLike[str], path: str | os.PathLike[str]) -> Path:
     """Convert a click log, plain or gzip, to the binary that `CriteoBinDataset` reads, and return its path.
 
-    A line is a label, 13 counts and 26 hexadecimal categories, separated by tabs; a blank field is 0.
+    A line is a label, 13 counts and 26 hexadecimal categories, separated by tabs or commas; a blank
+    field is 0. There may be a header, and with it a column of ids.
     Counts are stored as float32 ln(x + 3), and categories keep their 32 bits as int32. `path` is replaced
     only once the whole log has been converted.
     """
@@ -90,24 +96,75 @@ def _pack(labels: tuple[int, ...], counts: npt.NDArray[np.float64], categories: 
 
 
 def _rows(text: io.TextIOBase, name: str) -> Iterator[Row]:
-    number = 0
+    number, separator, started = 0, "", False
+    header: list[str] = []
+    order: list[int] = []
+    closed = False  # every row ends in a separator
     try:
         while line := text.readline(LONGEST_LINE):
             number += 1
-            if not line.isspace():
-                yield _parse(line.rstrip("\n").split("\t"))
-    except ValueError as error:
-        raise ValueError(
-            f"Line {number:,} of {name!r}: {error}. Correct or remove the line. A log is UTF-8 text with no "
-            "header or quotes, and a row is a label, 13 counts and 26 categories, separated by tabs."
-        ) from None
+            if not line.strip(SEPARATORS + ' "\n'):
+                continue
+            if not separator:
+                _refuse_other_files(line, name)
+            try:
+                if not separator:
+                    separator = max(SEPARATORS, key=line.count)
+                    header, order = _header(first := _split(line, separator))
+                    closed = not header and len(first) == FIELDS + 1 and not first[-1]
+                    order = list(range(FIELDS)) if closed else order
+                if (fields := _split(line, separator)) != header:
+                    _require(len(header) or FIELDS + (closed and not fields[-1]), fields)
+                    yield _parse([fields[place] for place in order] if order else fields)
+                    started = True
+            except (ValueError, csv.Error) as error:
+                remedy = (
+                    "Correct or remove the line" if started else "Check that this is a Criteo log with labels"
+                )
+                raise ValueError(f"Line {number:,} of {name!r}: {error}. {remedy}. {FORMAT}.") from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{name!r} is damaged after line {number:,}: {error}. Download it again.") from None
 
 
+def _refuse_other_files(start: str, name: str) -> None:
+    if "ustar" in start or start.startswith("PK\x03\x04"):
+        raise ValueError(
+            f"{name!r} is a tar or zip archive. Unpack it, and name a log inside, such as train.txt."
+        )
+    if "\0" in start or start.startswith(("PAR1", "BZh", "\ufffd")):
+        raise ValueError(
+            f"{name!r} is not UTF-8 text, plain or gzip. Unpack it, or save its rows as such text."
+        )
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return (
+        next(csv.reader([line], delimiter=separator)) if '"' in line else line.rstrip("\n").split(separator)
+    )
+
+
+def _header(fields: list[str]) -> tuple[list[str], list[int]]:
+    """Return the fields if they are names, with the position of each stored value in a row."""
+    names = [field.strip().lower() for field in fields]
+    if len(names) < FIELDS - 1 or not all(
+        re.fullmatch(r"[a-z_].*|", each) for each in names[:FIRST_CATEGORY]
+    ):
+        return [], []
+    label = next((place for place, each in enumerate(names) if each in LABELS), None)
+    if label is None:
+        raise ValueError("the header has no column named label")
+    order = [label, *(place for place, each in enumerate(names) if place != label and each not in ROW_NAMES)]
+    _require(FIELDS, [fields[place] for place in order])
+    usual = [*(f"i{count}" for count in range(1, 14)), *(f"c{category}" for category in range(1, 27))]
+    return fields, [label, *map(names.index, usual)] if set(usual) <= set(names) else order
+
+
+def _require(count: int, fields: list[str]) -> None:
+    if len(fields) != count:
+        raise ValueError(f"expected {count} fields but found {len(fields)}, starting {fields[0][:30]!r}")
+
+
 def _parse(fields: list[str]) -> Row:
-    if len(fields) != FIELDS:
-        raise ValueError(f"expected {FIELDS} fields but found {len(fields)}, starting {fields[0][:30]!r}")
     label = _label(fields[0])
     try:  # a whole row at once, as Criteo writes it
         counts = [float(field) if field else 0.0 for field in fields[1:FIRST_CATEGORY]]

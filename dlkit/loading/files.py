@@ -1,6 +1,7 @@
-"""From a path to a dataset."""
+"""From a path or a DataFrame to a dataset."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +11,78 @@ from dlkit.loading.arrays import ArrayFile
 from dlkit.loading.criteo import CriteoSamples
 from dlkit.loading.images import ImageFolder
 
+_PARQUET = (".parquet", ".pq")
+_TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *_PARQUET)
+_FORMATS = "a .csv, .tsv, .parquet, .npy, .npz, .pt or Criteo .bin file"
+CHECKED_PATHS = 20
 
-def open_dataset(path: str | os.PathLike[str]) -> Dataset[Any]:
-    """Open a folder or file as a dataset of single samples, with its own name as the attribute `name`.
+
+def open_dataset(path: Any, *, target: str | int | None = None) -> Dataset[Any]:
+    """Open a folder, a file or a DataFrame as a dataset of single samples, with its own name as `name`.
 
     Args:
         path: A folder of images gives `(image, label)`, each image a 3 x 224 x 224 uint8 centre crop.
+            A CSV or Parquet file, or a DataFrame, gives `(features, label)`, or float32 features alone.
             A `.npy`, `.npz` or `.pt` file gives a row of each array in it, and never runs pickled code.
             A Criteo `.bin` gives `(numerical, categorical, label)`.
+        target: The column of a table that holds the label.
     """
+    if is_frame(path):
+        return _table(path, "DataFrame", target)
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(
+            f"Expected one path or a DataFrame, not a {type(path).__name__}. Open each by itself."
+        )
     if path == "":
-        raise ValueError("The path is empty. Name a folder of images, or a .npy, .npz, .pt or .bin file.")
+        raise ValueError(f"The path is empty. Name a folder of images, or {_FORMATS}.")
     # Not resolve(): a link's target, as in a download cache, may have neither its name nor its suffix.
     location = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
-    if location.is_dir():
-        return ImageFolder(location)
     if not location.exists():
         raise FileNotFoundError(
             f"There is no file or folder {os.fspath(path)!r}. Check the spelling; a relative path starts "
             "from the working directory."
         )
     suffix = location.suffix.lower()
+    if is_table(location) and (location.is_file() or suffix in _PARQUET):
+        return _table(location, location.name, target)
+    if target is not None:
+        raise ValueError(
+            f"target={target!r} names a column, but {location.name!r} is not a table; leave it out."
+        )
+    if location.is_dir():
+        return ImageFolder(location)
     if suffix in (".npy", ".npz", ".pt", ".pth"):
         return ArrayFile(location)
     if suffix == ".bin":
         return CriteoSamples(location)
     raise ValueError(
         f"{location.name!r} is not in a format that open_dataset reads. Name a folder of images (unpack an "
-        "archive first), or a .npy, .npz, .pt or Criteo .bin file. For anything else, use your own Dataset."
+        f"archive first), or {_FORMATS}. For anything else, use your own Dataset."
     )
+
+
+def is_frame(data: object) -> bool:
+    return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
+
+
+def is_table(data: object) -> bool:
+    """Say whether this is a DataFrame, or the path of a file that would be read as one."""
+    return is_frame(data) or (isinstance(data, (str, os.PathLike)) and str(data).lower().endswith(_TABLES))
+
+
+def is_list_of_paths(data: object) -> bool:
+    """Tell a list of paths from a list of text samples: most of its first items exist."""
+    first = data[:CHECKED_PATHS] if isinstance(data, (list, tuple)) else []
+    if not first or not all(isinstance(each, (str, os.PathLike)) for each in first):
+        return False
+    found = sum(os.path.exists(os.path.expanduser(each)) for each in first)  # noqa: PTH110, PTH111  Path raises on long text
+    return 2 * found >= len(first) or not any(isinstance(each, str) for each in first)
+
+
+def _table(source: Any, name: str, target: object) -> Dataset[Any]:
+    from dlkit.loading import frames, table_file  # a training script on other data never imports pandas
+
+    if isinstance(source, Path):
+        parquet = source.suffix.lower() in _PARQUET
+        source = table_file.read_parquet(source) if parquet else table_file.read_csv(source, target)
+    return frames.as_table(source, name, target)

@@ -13,6 +13,7 @@ import torch
 MIN_RECYCLED_BYTES = 1 << 17
 # One block being filled, one that the loop's last batch still points into, and one for a look-ahead.
 MAX_BUFFERS = 3
+ALIGNMENT = 64  # as torch expects
 
 
 class BlockPool:
@@ -50,7 +51,9 @@ class BlockPool:
             while True:
                 if len(buffer := self._free.pop()) >= size:
                     return buffer
-        return torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # aligned as torch expects
+        # NumPy asks for huge pages, which a new loader faults in several times as fast as torch's small ones.
+        buffer = np.empty(size + ALIGNMENT, np.uint8)
+        return buffer[-buffer.ctypes.data % ALIGNMENT :]
 
     def _put_back(self, buffer: npt.NDArray[np.uint8]) -> None:
         if len(self._free) < MAX_BUFFERS:

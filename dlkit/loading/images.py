@@ -26,7 +26,7 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
         if not files:
             raise ValueError(
                 f"No images in the folder {str(root)!r} or below it. Choose a folder of "
-                f"{', '.join(SUFFIXES)} files, or name a .npy, .npz, .pt or .bin file."
+                f"{', '.join(SUFFIXES)} files, or name one file of samples."
             )
         self.classes = sorted({_class_of(file) for file in files})
         self._labels = {name: label for label, name in enumerate(self.classes)}
@@ -46,7 +46,6 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
         try:
             pixels = _decode(self.root / file)
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            # The message ends up in shared results, and these errors' own texts hold the absolute path.
             unknown = isinstance(error, UnidentifiedImageError)
             cause = "it is not an image" if unknown else getattr(error, "strerror", None) or error
             raise OSError(
@@ -86,9 +85,21 @@ def _decode(path: Path) -> torch.Tensor:
     return torch.from_numpy(np.asarray(square).transpose(2, 0, 1).copy())
 
 
+def _to_bytes(values: np.ndarray) -> np.ndarray:
+    """Scale from the range that the values fit: 0 to 1, to 255 or to 65,535, or else from their own."""
+    low, high = float(values.min()), float(values.max())
+    # The highest value that a range is told by, and its white. Resampling overshoots a little.
+    ranges = (
+        [(-1, 1.1, 1), (16, 280, 255)] if values.dtype.kind == "f" else [(-1, 255, 255), (255, 65535, 65535)]
+    )
+    white = next((top for least, most, top in ranges if least < high <= most and low >= -0.1 * top), None)
+    low, span = (0, white) if white else (low, (high - low) or 1)
+    return np.asarray(((values.astype(np.float64) - low) * (255 / span)).round().clip(0, 255), np.uint8)
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode[0] in "IF":  # grey of 16 or 32 bits, which convert() would clip to white or black
+        image = Image.fromarray(_to_bytes(np.nan_to_num(np.asarray(image), posinf=0, neginf=0)))
     elif image.mode == "P":  # a palette with transparency warns unless it goes through RGBA
         image = image.convert("RGBA")
     return image if image.mode == "RGB" else image.convert("RGB")

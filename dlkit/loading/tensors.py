@@ -14,6 +14,7 @@ from dlkit.common.arguments import whole
 from dlkit.loading.batching import BLOCK_BATCHES, Seed, Shuffler, batch_count, cut
 from dlkit.loading.columns import Column, row_count
 from dlkit.loading.gather import BlockPool
+from dlkit.loading.table import Table
 
 # Large enough to spread the cost of a call over many batches, small enough to stay in the CPU's cache.
 BLOCK_BYTES = 8 << 20
@@ -31,7 +32,8 @@ class TensorDataLoader(Generic[Data]):
 
     Args:
         data: One row per sample. A tensor or NumPy array gives tensors, a sequence of them or a
-            `TensorDataset` gives lists, and a dict of them gives dicts.
+            `TensorDataset` gives lists, and a dict of them gives dicts. A table from `open_dataset`
+            gives what a DataLoader would.
         batch_size: Rows in a batch.
         shuffle: Draw a new order for every epoch.
         memory_efficient: Copy one shuffled batch at a time, instead of a few megabytes of batches.
@@ -49,7 +51,7 @@ class TensorDataLoader(Generic[Data]):
         *,
         drop_last: bool = False,
     ) -> None:
-        self.data: Any = _as_tensors(data.tensors if isinstance(data, TensorDataset) else data)
+        self.data: Any = _as_tensors(data)
         self.batch_size = whole("batch_size", batch_size)
         self.shuffle = shuffle
         self.memory_efficient = memory_efficient
@@ -98,7 +100,11 @@ class TensorDataLoader(Generic[Data]):
         total_bytes = sum([column.nbytes for column in columns])
         if total_bytes <= BLOCK_BYTES:  # one block an epoch has nothing to recycle
             return _source_blocks(
-                [column.index_select(0, order.to(column.device)) for column in columns], size
+                [
+                    each.index_select(0, order if each.is_cpu and order.is_cpu else order.to(each.device))
+                    for each in columns
+                ],
+                size,
             )
         batches = BLOCK_BYTES * columns[0].shape[0] // (total_bytes * size)
         step = size * max(1, min(BLOCK_BATCHES, batches))
@@ -131,12 +137,29 @@ def _on_each_device(order: torch.Tensor, columns: Sequence[torch.Tensor]) -> lis
 
 
 def _as_tensors(data: Any) -> torch.Tensor | list[torch.Tensor] | dict[Any, torch.Tensor]:
+    if type(data) in (tuple, list) and _line_up(data):
+        return list(data)
+    if type(data) is torch.Tensor and _line_up((data,)):
+        return data
+    if isinstance(data, TensorDataset):
+        data = data.tensors
+    elif isinstance(data, Table):
+        data = data.features if data.labels is None else [data.features, data.labels]
     row_count(data, "data")
     if isinstance(data, Column):
         return _as_tensor(data)
     if isinstance(data, Mapping):
         return {key: _as_tensor(column) for key, column in data.items()}
     return [_as_tensor(column) for column in data]
+
+
+def _line_up(columns: Sequence[Any]) -> bool:
+    """Pass the usual case quickly, since a loader of small data may be built anew for every epoch."""
+    lengths = {
+        each.shape[0] if type(each) is torch.Tensor and each.ndim and each.layout is torch.strided else None
+        for each in columns
+    }
+    return len(lengths) == 1 and None not in lengths
 
 
 def _as_tensor(column: Column) -> torch.Tensor:

@@ -2,83 +2,98 @@
 
 import textwrap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import pandas as pd
 import plotly.graph_objects as go
 
 from dlkit.plot import panels, theme
-from dlkit.plot.grid import Cell, draw
+from dlkit.plot.grid import draw
 from dlkit.plot.metrics import Metric, metric_named
 from dlkit.plot.panels import Panel
 from dlkit.results.groups import Group, split
+from dlkit.results.ratios import ratio_sentences
 
-View = Callable[[Group, Metric], Panel]
-
-# The left and right edges of panels that share one axis, by how many there are.
-_SHARING = {1: [(0.0, 1.0)], 2: [(0.0, 0.48), (0.52, 1.0)], 3: [(0.0, 0.39), (0.42, 0.81), (0.84, 1.0)]}
-_SIDE_BY_SIDE = [(0.0, 0.44), (0.56, 1.0)]
-_HEADING_LENGTH = 46
-_MOST_IN_OVERVIEW = 8
+# Each chart by its name in the explorer: what its title says that it is drawn against, and its panels.
+CHARTS: dict[str, tuple[str, list[Callable[[Group, Metric], Panel]]]] = {
+    "Overview": ("by loader setting", [panels.by_batch_size, panels.by_workers, panels.by_pinning]),
+    "Batch size": ("by batch size", [panels.by_batch_size]),
+    "Workers": ("by workers", [panels.by_workers]),
+    "Pin memory": ("with and without pin memory", [panels.by_pinning]),
+    "Heatmap": ("by batch size and workers", [panels.as_heatmap]),
+}
+_NAME_LENGTH = 24
+_WIDE_RANGE = 20  # groups that are further apart than this would flatten the lowest on a linear scale
+_TWO_STARS = "Shuffled and unshuffled settings each have a star. The headline is the shuffled one."
+_NO_STEP = "With no training step the loop does nothing but wait, so this is near 100%. Give it a step."
 
 
 def overview(results: pd.DataFrame, *, metric: str = "samples_per_s") -> go.Figure:
     """Throughput, or another `metric` column, against batch size, against workers, and by pin memory."""
-    views = [panels.by_batch_size, panels.by_workers, panels.by_pinning]
-    return _chart(results, metric, "by loader setting", views)
+    return _of_results(results, "Overview", metric)
 
 
 def batch_size(results: pd.DataFrame, *, metric: str = "samples_per_s") -> go.Figure:
     """Throughput, or another `metric` column, against batch size, with a line for each worker count."""
-    return _chart(results, metric, "by batch size", [panels.by_batch_size])
+    return _of_results(results, "Batch size", metric)
 
 
 def workers(results: pd.DataFrame, *, metric: str = "samples_per_s") -> go.Figure:
     """Throughput, or another `metric` column, against workers, with a line for each batch size."""
-    return _chart(results, metric, "by workers", [panels.by_workers])
+    return _of_results(results, "Workers", metric)
 
 
 def pin_memory(results: pd.DataFrame, *, metric: str = "samples_per_s") -> go.Figure:
     """Throughput, or another `metric` column, for settings measured both with and without pinning."""
-    return _chart(results, metric, "with and without pin memory", [panels.by_pinning])
+    return _of_results(results, "Pin memory", metric)
 
 
 def heatmap(results: pd.DataFrame, *, metric: str = "samples_per_s") -> go.Figure:
     """Throughput, or another `metric` column, for each batch size and worker count."""
-    return _chart(results, metric, "by batch size and workers", [panels.as_heatmap])
+    return _of_results(results, "Heatmap", metric)
 
 
-def _chart(results: pd.DataFrame, metric_name: str, against: str, views: Sequence[View]) -> go.Figure:
-    metric = metric_named(metric_name)
+def _of_results(results: pd.DataFrame, name: str, metric_name: str) -> go.Figure:
+    groups = split(results, metric_named(metric_name).column)
+    return chart(groups, name, metric_name, ratio_sentences(groups))
+
+
+def chart(groups: Sequence[Group], name: str, metric_name: str, footnotes: Sequence[str] = ()) -> go.Figure:
+    """Draw one of the `CHARTS`, from groups that were split for this metric."""
+    metric, (against, views) = metric_named(metric_name), CHARTS[name]
     title = f"{metric.name} {against}"
-    groups = split(results, metric_name)
     if not groups:
         return theme.message(title, "There are no results to show.")
     if all(r["status"] == "ok" and r[metric_name] is None for group in groups for r in group.records):
         return theme.message(title, f"These results have no figure for {metric_name}.")
-
-    if len(views) > 1 and len(groups) > _MOST_IN_OVERVIEW:
+    if len(views) > 1 and len(groups) > len(theme.DISTINCT):
         return _recommended_of_each(groups, metric)
 
-    columns = [[view(group, metric) for view in views] for group in groups]
-    if all(panel.absent for column in columns for panel in column):
-        return theme.message(title, " ".join(_attributed(groups, [column[0].absent for column in columns])))
-    subtitle = theme.text(groups[0].shared, theme.LINE_LENGTH, lines=2)
+    subtitles, drawn, absent = [theme.text(groups[0].shared, lines=2)], [], []
     if len(groups) == 1:
-        subtitle += "<br>" + theme.text(panels.headline(groups[0]), theme.LINE_LENGTH)
-
-    rows: list[list[Cell]] = []
-    footnotes: list[str] = []
-    for start in range(0, len(groups), len(_SIDE_BY_SIDE)):
-        neighbours = slice(start, start + len(_SIDE_BY_SIDE))
-        shown = []
-        for row in zip(*columns[neighbours], strict=True):
-            if len(views) > 1 and all(panel.absent for panel in row):
-                footnotes += _attributed(groups[neighbours], [panel.absent for panel in row])
-            else:
-                shown.append(row)
-        rows += _side_by_side(groups[neighbours], shown) if len(groups) > 1 else [_one_row(groups[0], shown)]
-    footnotes += filter(None, map(_remark, groups))
-    return draw(rows, metric, title, subtitle, footnotes)
+        subtitles.append(theme.text(panels.headline(groups[0])))
+    elif len(views) > 1:
+        subtitles += map(_legend_line, groups, theme.DISTINCT)
+        drawn, views = [panels.overlaid(groups, metric, x) for x in ("batch_size", "num_workers")], views[2:]
+        absent = [panel.absent for panel in drawn]
+    for view in views:
+        own = [replace(view(group, metric), heading=_heading(group) * (len(groups) > 1)) for group in groups]
+        drawn += own
+        absent += _attributed(groups, [panel.absent for panel in own])
+    if not (drawn := [panel for panel in drawn if not panel.absent]):
+        return theme.message(title, " ".join(absent))
+    stepless = metric_name == "wait_fraction" and any(group.records[0]["step"] == "none" for group in groups)
+    tops = [top for group in groups if (top := max((r[metric_name] or 0 for r in group.measured), default=0))]
+    wide_range = bool(tops) and max(tops) > _WIDE_RANGE * min(tops)
+    absent += [_TWO_STARS] * any(len(group.recommended) > 1 for group in groups)
+    return draw(
+        drawn,
+        metric,
+        title,
+        subtitles,
+        [*footnotes, _NO_STEP * stepless, *absent, *map(_remark, groups)],
+        wide_range=wide_range,
+    )
 
 
 def _recommended_of_each(groups: Sequence[Group], metric: Metric) -> go.Figure:
@@ -93,38 +108,24 @@ def _recommended_of_each(groups: Sequence[Group], metric: Metric) -> go.Figure:
         hovertext=[_heading(group) for group in groups],
         hoverinfo="text",
     )
-    subtitle = f"There are {len(groups)} to compare. Select up to {_MOST_IN_OVERVIEW} to see every setting."
+    subtitle = theme.text(f"Select up to {len(theme.DISTINCT)} of these {len(groups)} to see every setting.")
     layout = theme.layout(
         f"{metric.name} of each recommended setting", subtitle, height=130 + 32 * len(groups)
     )
-    names = [theme.text(group.name, _HEADING_LENGTH, lines=2) for group in groups]
+    names = [theme.text(group.name, _NAME_LENGTH, lines=2) for group in groups]
     layout["xaxis"] = {"title": {"text": metric.axis_title}}
     layout["yaxis"] = {"tickvals": places, "ticktext": names, "autorange": "reversed", "showgrid": False}
     return go.Figure(bars, layout)
 
 
-def _side_by_side(groups: Sequence[Group], rows: Sequence[Sequence[Panel]]) -> list[list[Cell]]:
-    return [
-        [
-            Cell(panel, group.records[0]["dataset"], *edges, heading="" if depth else _heading(group))
-            for panel, group, edges in zip(row, groups, _SIDE_BY_SIDE, strict=False)
-        ]
-        for depth, row in enumerate(rows)
-    ]
-
-
-def _one_row(group: Group, views: Sequence[Sequence[Panel]]) -> list[Cell]:
-    dataset = group.records[0]["dataset"]
-    # The third panel shows pinning. It needs no legend, as it uses the colours of the first.
-    return [
-        Cell(panel, dataset, *edges, labelled=place == 0, keyed=place < 2)
-        for place, ((panel,), edges) in enumerate(zip(views, _SHARING[len(views)], strict=True))
-    ]
+def _legend_line(group: Group, color: str) -> str:
+    name = theme.text(group.name, theme.LINE_LENGTH - 6, lines=3)
+    return f'<span style="color:{color}"><b>● {name}</b></span>'
 
 
 def _heading(group: Group) -> str:
-    name = theme.text(group.name, _HEADING_LENGTH, lines=3)
-    return f"<b>{name}</b><br>{theme.text(panels.headline(group), _HEADING_LENGTH)}"
+    name = theme.text(group.name, theme.LINE_LENGTH - 4, lines=3)
+    return f"<b>{name}</b><br>{theme.text(panels.headline(group))}"
 
 
 def _remark(group: Group) -> str:
@@ -134,7 +135,7 @@ def _remark(group: Group) -> str:
         return ""
     said = f"{'★' if first['recommended'] else first['status'] + ':'} {first['note']}"
     return textwrap.shorten(
-        " · ".join(filter(None, [group.name, said])), 3 * theme.LINE_LENGTH, placeholder=" …"
+        " · ".join(filter(None, [group.name, said])), 5 * theme.LINE_LENGTH, placeholder=" …"
     )
 
 
@@ -142,4 +143,6 @@ def _attributed(groups: Sequence[Group], sentences: Sequence[str]) -> list[str]:
     """A sentence for each group, said once if it is the same for all."""
     if len(set(sentences)) == 1:
         return [sentences[0]]
-    return [f"{group.name}. {sentence}" for group, sentence in zip(groups, sentences, strict=True)]
+    return [
+        f"{group.name}. {sentence}" for group, sentence in zip(groups, sentences, strict=True) if sentence
+    ]

@@ -6,15 +6,13 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from dlkit.common.words import number
+from dlkit.common.words import duration, number
 from dlkit.plot import theme
 from dlkit.results.comparison import COLUMNS, CONFIDENCE
 
 TITLE = "Speedup"
-# Red is kept for failures.
-COLORS = (theme.ACCENT, theme.GOOD, theme.BEST, theme.SCALE[0], theme.SCALE[2], theme.MUTED)
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "star", "hexagon")
-LONGEST_LABEL = 44
+LONGEST_LABEL = 22
 
 
 def speedup(comparison: pd.DataFrame) -> go.Figure:
@@ -36,9 +34,11 @@ def speedup(comparison: pd.DataFrame) -> go.Figure:
 
     points, names = list(rivals["point"].unique()), list(rivals["candidate"].unique())
     low, high = _span(rivals)
-    against = theme.text(", ".join(map(str, baselines)) or "the baseline", 50, lines=1)
-    subtitle = f"Bars are {CONFIDENCE:.0%} confidence intervals. A hollow mark is no clear difference."
-    height = 190 + len(points) * (16 + 9 * len(names)) + 20 * (len(names) // 3)
+    against = ", ".join(map(str, baselines)) or "the baseline"
+    subtitle = theme.text(
+        f"Bars are {CONFIDENCE:.0%} confidence intervals. A hollow mark is no clear difference."
+    )
+    height = 190 + len(points) * (22 + 9 * len(names)) + 20 * (len(names) // 2)
     figure = go.Figure(layout=theme.layout(f"{TITLE} over {against}", subtitle, height=height))
     slot = rivals["candidate"].map({name: place for place, name in enumerate(names)}) - (len(names) - 1) / 2
     rivals = rivals.assign(y=rivals["point"].map(points.index) + slot * 0.7 / len(names))
@@ -57,7 +57,7 @@ def speedup(comparison: pd.DataFrame) -> go.Figure:
         range=[math.log10(low), math.log10(high)],
         tickvals=ticks,
         ticktext=[f"{number(tick)}&#215;" for tick in ticks],
-        title="times as fast as the baseline (log scale)",
+        title="Times as fast (log scale)",
     )
     figure.update_yaxes(
         range=[len(points) - 0.5, -0.5],
@@ -99,20 +99,20 @@ def _span(rows: pd.DataFrame) -> tuple[float, float]:
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """The finest round values that give at most nine ticks."""
+    """The finest round values that give at most six ticks."""
     decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     ladders = [[round(step * count, 2) for count in range(1, 100)] for step in (0.02, 0.05, 0.1, 0.25)]
     ladders = [ladder for ladder in ladders if ladder[0] * 2 <= low and high <= ladder[-1]]
     for leads in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
         ladders.append([lead * 10.0**power for power in decades for lead in leads])
     choices = [[tick for tick in ladder if low <= tick <= high] for ladder in ladders]
-    return next((ticks for ticks in choices if len(ticks) <= 9), choices[-1])
+    return next((ticks for ticks in choices if len(ticks) <= 6), choices[-1])
 
 
 def _marks(rows: pd.DataFrame, place: int, low: float, high: float) -> go.Scatter:
     name, color, symbol = (
         rows["candidate"].iloc[0],
-        COLORS[place % len(COLORS)],
+        theme.DISTINCT[place % len(theme.DISTINCT)],
         SYMBOLS[place % len(SYMBOLS)],
     )
     # Solid marks go first, because the legend shows the first mark's symbol.
@@ -120,7 +120,7 @@ def _marks(rows: pd.DataFrame, place: int, low: float, high: float) -> go.Scatte
         "verdict", key=lambda verdicts: verdicts == "no difference"
     )
     return go.Scatter(
-        name=theme.text(name, LONGEST_LABEL, lines=1),
+        name=theme.text(name, theme.TITLE_LENGTH, lines=1),
         x=rows["speedup"].tolist(),
         y=rows["y"].tolist(),
         mode="markers",
@@ -155,9 +155,9 @@ def _crosses(rows: pd.DataFrame) -> go.Scatter:
 
 
 def _hover(row: dict[Any, Any]) -> str:
-    lines = [f"<b>{theme.text(row['candidate'], 60)}</b>", theme.text(row["point"], 60)]
+    lines = [f"<b>{theme.text(row['candidate'])}</b>", theme.text(row["point"])]
     if not pd.isna(row["speedup"]):
         ratio, low, high = (number(row[name]) for name in ("speedup", "speedup_low", "speedup_high"))
         lines.append(f"{ratio}&#215; ({low} to {high}): {theme.text(row['verdict'])}")
-        lines.append(f"{number(row['seconds'] * 1000)} ms a pass")
-    return "<br>".join(filter(None, [*lines, theme.text(row["note"], 60, lines=4)]))
+        lines.append(f"{duration(row['seconds'])} a pass")
+    return "<br>".join(filter(None, [*lines, theme.text(row["note"], lines=5)]))

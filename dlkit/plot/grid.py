@@ -1,96 +1,97 @@
-"""Panels placed in rows, with their headings, colour keys and footnotes. Heights are in pixels."""
+"""Panels one above another, with their headings, colour keys and footnotes. Heights are in pixels.
 
+A plain figure cannot rearrange itself, and one column is legible at every width.
+"""
+
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import plotly.graph_objects as go
 
 from dlkit.plot import theme
 from dlkit.plot.metrics import Metric
-from dlkit.plot.panels import MARKS, Panel, Trace
+from dlkit.plot.panels import Panel
+from dlkit.plot.traces import MARKS, Trace
 
-_KEY = 58
-_KEY_GAP = 10
-_PLOT = 250
-_BELOW_PLOT = 62
-_MOST_KEY_LABELS = 12
-
-
-@dataclass
-class Cell:
-    panel: Panel
-    # Panels of one dataset share a scale, so that their heights can be compared.
-    dataset: str
-    left: float
-    right: float
-    heading: str = ""
-    # Whether the metric's axis is labelled here, or by a neighbour.
-    labelled: bool = True
-    keyed: bool = True
+_KEY = 48
+_KEY_GAP = 4
+_PLOT, _ONLY_PLOT = 165, 260
+_HEATMAP_ROW = 20
+_BELOW_PLOT = 54
+_MOST_KEY_LABELS = 9
+_KEY_SHARE = 0.11  # of the width, for each colour
 
 
 def draw(
-    rows: Sequence[Sequence[Cell]], metric: Metric, title: str, subtitle: str, footnotes: Sequence[str]
+    panels: Sequence[Panel],
+    metric: Metric,
+    title: str,
+    subtitles: Sequence[str],
+    footnotes: Sequence[str],
+    *,
+    wide_range: bool,
 ) -> go.Figure:
-    cells = [cell for row in rows for cell in row]
-    tops: dict[str, float] = {}
-    for cell in cells:
-        tops[cell.dataset] = max(tops.get(cell.dataset, 0), cell.panel.top)
-    headings = [max(_height(cell.heading) for cell in row) for row in rows]
-    inner = sum(headings) + len(rows) * (_KEY + _PLOT + _BELOW_PLOT) - _BELOW_PLOT
+    """Draw panels on one scale, which is logarithmic for a `wide_range`. `subtitles` are chart markup."""
+    rows = max(len((panel.yaxis or {}).get("categoryarray", ())) for panel in panels)
+    plot = max(_PLOT if len(panels) > 1 else _ONLY_PLOT, _HEATMAP_ROW * rows)
+    above = [_height(panel.heading) + (_KEY if panel.key or panel.yaxis else 8) for panel in panels]
+    inner = sum(above) + len(panels) * (plot + _BELOW_PLOT) - _BELOW_PLOT
 
-    footer = _footer([cell.panel for cell in cells], footnotes)
-    layout = theme.layout(title, subtitle)
-    layout["margin"]["t"] -= 12
+    footer = _footer(panels, footnotes)
+    layout = theme.layout(title, *subtitles)
+    layout["margin"]["t"] -= 10
     layout["margin"]["b"] += _height(footer)
     layout["height"] = inner + layout["margin"]["t"] + layout["margin"]["b"]
     layout["showlegend"] = False
-    notes = [_note(footer, 0, 0, xshift=-54, yshift=-54, font={"size": 11})]
+    notes = [_note(footer, 0, 0, xshift=4 - theme.LEFT, yshift=-_BELOW_PLOT, font={"size": 11})]
+    scale: dict[str, Any] = {
+        "title": {"text": metric.axis_title},
+        "range": [0, max(p.top for p in panels) * 1.1 or 1],
+    }
+    values = [
+        z for p in panels for each in p.traces for row in each.get("z", ()) for z in row if z is not None
+    ]
+    floor = _log_floor(panels) if wide_range else 0
+    if floor:
+        ends = [math.log10(floor), math.log10(2 * max(panel.top for panel in panels))]
+        scale |= {"type": "log", "range": ends, "dtick": 1}
     traces: list[Trace] = []
-    used, count = 0, 0
-    for row, heading in zip(rows, headings, strict=True):
-        top, bottom = (1 - (used + heading + _KEY + depth) / inner for depth in (0, _PLOT))
+    used = 0
+    for count, (panel, room) in enumerate(zip(panels, above, strict=True), 1):
+        top, bottom = (1 - (used + room + depth) / inner for depth in (0, plot))
         key_y = top + _KEY_GAP / inner
-        for cell in row:
-            panel = cell.panel
-            if cell.heading:
-                notes.append(_note(cell.heading, cell.left, 1 - used / inner, xshift=-48))
-            if panel.absent:
-                notes.append(_note(theme.text(panel.absent, 38), cell.left, (top + bottom) / 2, yshift=30))
-                continue
-            if panel.caption:
-                caption = f"<b>{panel.caption}</b>"
-                notes.append(_note(caption, cell.right, top, xanchor="right", yanchor="bottom", yshift=20))
-            count += 1
-            suffix = str(count) if count > 1 else ""
-            x, y = f"x{suffix}", f"y{suffix}"
-            yaxis = panel.yaxis or _metric_axis(metric, tops[cell.dataset], labelled=cell.labelled)
-            layout[f"xaxis{suffix}"] = {**panel.xaxis, "domain": [cell.left, cell.right], "anchor": y}
-            layout[f"yaxis{suffix}"] = {**yaxis, "domain": [max(bottom, 0), top], "anchor": x}
-            for trace in [*panel.traces, *_key(cell, key_y)]:
-                placed = {**trace, "xaxis": x, "yaxis": y}
-                if "colorbar" in trace:
-                    placed["colorbar"] = _bar(trace["colorbar"], cell.left, key_y, cell.left + 0.44)
-                traces.append(placed)
-        used += heading + _KEY + _PLOT + _BELOW_PLOT
+        notes.append(_note(panel.heading, 0, 1 - used / inner, xshift=4 - theme.LEFT))
+        notes.append(_note(panel.caption and f"<b>{panel.caption}</b>", 1, top, xanchor="right", yshift=_KEY))
+        x, y = (f"{axis}{count if count > 1 else ''}" for axis in "xy")
+        layout[f"xaxis{x[1:]}"] = {**panel.xaxis, "anchor": y}
+        layout[f"yaxis{y[1:]}"] = {**(panel.yaxis or scale), "domain": [max(bottom, 0), top], "anchor": x}
+        for trace in [*panel.traces, *_key(panel, key_y)]:
+            placed = {**trace, "xaxis": x, "yaxis": y}
+            if floor and not panel.yaxis:  # failed settings sit on the axis
+                placed["y"] = [floor if value == 0 else value for value in trace["y"]]
+            if "colorbar" in trace:
+                placed |= {
+                    "colorbar": _bar(trace["colorbar"], key_y, 0.7),
+                    "zmin": min(values),
+                    "zmax": max(values),
+                }
+            traces.append(placed)
+        used += room + plot + _BELOW_PLOT
     layout["annotations"] = [note for note in notes if note["text"]]
     return go.Figure(traces, layout)
 
 
-def _metric_axis(metric: Metric, top: float, *, labelled: bool) -> dict[str, Any]:
-    return {
-        "title": {"text": metric.axis_title if labelled else ""},
-        "range": [0, top * 1.08 or 1],
-        "showticklabels": labelled and top > 0,
-    }
+def _log_floor(panels: Sequence[Panel]) -> float:
+    heights = (y for panel in panels if not panel.yaxis for trace in panel.traces for y in trace["y"] if y)
+    return float(min(heights, default=0) / 2)
 
 
-def _key(cell: Cell, y: float) -> list[Trace]:
+def _key(panel: Panel, y: float) -> list[Trace]:
     """A strip of the panel's colours, which stays one line high however many there are."""
-    if cell.panel.key is None or not cell.keyed:
+    if panel.key is None:
         return []
-    title, labels = cell.panel.key
+    title, labels = panel.key
     count = len(labels)
     colors = theme.ordered_colors(count)
     labelled = range(0, count, -(-count // _MOST_KEY_LABELS))
@@ -99,37 +100,36 @@ def _key(cell: Cell, y: float) -> list[Trace]:
         "tickvals": [place + 0.5 for place in labelled],
         "ticktext": [labels[place] for place in labelled],
     }
-    room = (cell.right - cell.left) * (0.55 if cell.panel.caption else 1)
     marker = {
         "color": [0],
         "cmin": 0,
         "cmax": count,
         "colorscale": [[(place + end) / count, colors[place]] for place in range(count) for end in (0, 1)],
-        "colorbar": _bar(bar, cell.left, y, cell.left + min(room, 0.042 * count)),
+        "colorbar": _bar(bar, y, min(1, _KEY_SHARE * count)),
     }
     return [{"type": "scatter", "name": "key", "mode": "markers", "x": [None], "y": [None], "marker": marker}]
 
 
-def _bar(bar: dict[str, Any], left: float, y: float, right: float) -> dict[str, Any]:
+def _bar(bar: dict[str, Any], y: float, length: float) -> dict[str, Any]:
     return {
         **bar,
         "title": {**bar["title"], "side": "top", "font": {"size": 11}},
         "orientation": "h",
-        "x": left,
+        "x": 0,
         "y": y,
-        "len": right - left,
+        "len": length,
         "xanchor": "left",
         "yanchor": "bottom",
         "xpad": 0,
-        "ypad": 2,
-        "thickness": 8,
+        "ypad": 0,
+        "thickness": 7,
         "outlinewidth": 0,
         "tickangle": 0,
         "tickfont": {"size": 10},
     }
 
 
-def _footer(panels: list[Panel], footnotes: Sequence[str]) -> str:
+def _footer(panels: Sequence[Panel], footnotes: Sequence[str]) -> str:
     traces = [trace for panel in panels for trace in panel.traces]
     drawn = {trace.get("name") for trace in traces}
     legend = [
@@ -140,8 +140,8 @@ def _footer(panels: list[Panel], footnotes: Sequence[str]) -> str:
     if any("error_y" in trace for trace in traces):
         legend.append("whiskers span the repeats")
     sentences = dict.fromkeys([*(note for panel in panels for note in panel.footnotes), *footnotes])
-    lines = ["     ".join(legend), *(theme.text(sentence, theme.LINE_LENGTH + 10) for sentence in sentences)]
-    return "<br>".join(line for line in lines if line)
+    pairs = ["     ".join(legend[start : start + 2]) for start in range(0, len(legend), 2)]
+    return "<br>".join([*pairs, *(theme.text(each, theme.LINE_LENGTH + 4) for each in sentences if each)])
 
 
 def _note(text: str, x: float, y: float, **options: Any) -> dict[str, Any]:
@@ -160,4 +160,4 @@ def _note(text: str, x: float, y: float, **options: Any) -> dict[str, Any]:
 
 
 def _height(text: str) -> int:
-    return theme.LINE * (text.count("<br>") + 1) + 8 if text else 0
+    return theme.LINE * (text.count("<br>") + 1) + 10 if text else 0

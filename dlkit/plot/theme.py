@@ -19,15 +19,20 @@ INK = "#78808c"
 GRID, ACCENT, BEST, FAILED = cards.GRID, cards.ACCENT, cards.BEST, cards.FAILED
 GOOD = "#1fa971"
 MUTED = "#98a0ab"
+# For things that have no order. Red is kept for failures.
+DISTINCT = (ACCENT, GOOD, "#7451d1", "#14a3ad", "#d9730d", MUTED)
 SCALE = ("#7451d1", ACCENT, "#14a3ad", "#4cb861", "#bdbb24")
 # The same hues for areas that carry dark text.
 PALE_SCALE = ("#b9a8f2", "#8dbcf7", "#6fd5da", "#9cdfa2", "#f0ec72")
 
-# Pixels above the plot, for a title and one line of subtitle, and the height of a further line.
-TOP = 70
-LINE = 16
-# Characters of small text that fit a chart 700 pixels wide.
-LINE_LENGTH = 105
+# In pixels: a title with one line of subtitle, a further line there, a line elsewhere, and the left margin.
+TOP = 66
+TITLE_LINE = 18
+LINE = 15
+LEFT = 58
+# Characters of small text, and of a title, that fit a chart on a phone. Plotly wraps no text itself.
+LINE_LENGTH = 50
+TITLE_LENGTH = 38
 
 _FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, Helvetica, Arial, sans-serif"
 _AXIS = {
@@ -50,6 +55,7 @@ _TEMPLATE = {
         "xaxis": _AXIS,
         "yaxis": _AXIS,
         "hovermode": "closest",
+        "dragmode": False,  # a swipe scrolls the page; the toolbar has the zoom
         "hoverlabel": {
             "align": "left",
             "bgcolor": "#22272e",
@@ -61,26 +67,27 @@ _TEMPLATE = {
 }
 
 
-def layout(title: str, subtitle: str = "", *, height: int = 420) -> dict[str, Any]:
-    """The layout of a chart, as `go.Figure(layout=...)` or `update_layout` takes it.
+def layout(title: str, *subtitles: str, height: int = 420) -> dict[str, Any]:
+    """The layout of a chart, as `go.Figure(layout=...)` takes it. Lines that wrap add to the `height`.
 
-    `title` and `subtitle` are chart markup: pass anything a user wrote through `text` first.
+    `title` is plain text. Each of the `subtitles` is chart markup, which `text` makes.
     """
-    heading = f"<b>{title}</b>"
-    if subtitle:
+    heading = f"<b>{text(title, TITLE_LENGTH, lines=2)}</b>"
+    if subtitle := "<br>".join(filter(None, subtitles)):
         heading += f'<br><span style="font-size:12px">{subtitle}</span>'
+    more = TITLE_LINE * max(0, heading.count("<br>") - 1)
     return {
         "template": _TEMPLATE,
-        "height": height,
-        "margin": {"l": 64, "r": 20, "t": TOP + LINE * subtitle.count("<br>"), "b": 52},
+        "height": height + more,
+        "margin": {"l": LEFT, "r": 14, "t": TOP + more, "b": 52},
         "title": {
             "text": heading,
-            "font": {"size": 15},
+            "font": {"size": 14},
             "x": 0,
             "y": 1,
             "xanchor": "left",
             "yanchor": "top",
-            "pad": {"l": 10, "t": 26 if subtitle else 14},
+            "pad": {"l": 4, "t": 26 if "<br>" in heading else 14},
         },
         "uirevision": title,
     }
@@ -89,14 +96,15 @@ def layout(title: str, subtitle: str = "", *, height: int = 420) -> dict[str, An
 def message(title: str, reason: str) -> go.Figure:
     """A short figure that says why there is nothing to draw."""
     # JupyterLab draws nothing for a figure with no trace.
-    figure = go.Figure(go.Scatter(x=[], y=[]), layout(title, height=170))
-    figure.update_layout(xaxis_visible=False, yaxis_visible=False, margin={"l": 20, "t": 44, "b": 20})
-    figure.add_annotation(text=text(reason, 90), x=0.5, y=0.5, xref="paper", yref="paper", showarrow=False)
+    words = text(reason, LINE_LENGTH - 4)
+    figure = go.Figure(go.Scatter(x=[], y=[]), layout(title, height=130 + LINE * words.count("<br>")))
+    figure.update_layout(xaxis_visible=False, yaxis_visible=False, margin={"l": 14, "b": 20})
+    figure.add_annotation(text=words, x=0.5, y=0.5, xref="paper", yref="paper", showarrow=False)
     return figure
 
 
 @lru_cache(maxsize=4096, typed=True)  # notes recur over thousands of points, and wrapping is slow
-def text(value: object, width: int | None = None, *, lines: int | None = None) -> str:
+def text(value: object, width: int | None = LINE_LENGTH, *, lines: int | None = None) -> str:
     """A user's words as chart markup that shows them literally, wrapped at `width` and cut after `lines`."""
     words = str(value)
     parts = textwrap.wrap(words, width, max_lines=lines, placeholder=" …") if width else [words]

@@ -7,18 +7,24 @@ import plotly.graph_objects as go
 
 from dlkit.common.words import number
 from dlkit.plot import theme
+from dlkit.timing.result import Timing
 
 if TYPE_CHECKING:
-    from dlkit.timing.result import Timing
+    from dlkit.watching.watch import Watch
 
 _MOST_POINTS = 2000
 
 
-def timeline(timing: "Timing") -> go.Figure:
-    """Samples delivered and the wait for each batch against time, with start-up shaded."""
-    if not hasattr(timing, "checkpoints"):
+def timeline(timing: "Timing | Watch") -> go.Figure:
+    """For a watch, wait and step against time. For a `Timing`, samples delivered and each batch's wait."""
+    if not isinstance(timing, Timing):
+        from dlkit.plot.watch import watch_chart  # these need torch, which the other charts do not
+        from dlkit.watching.watch import Watch
+
+        if isinstance(timing, Watch):
+            return watch_chart(timing)
         raise TypeError(
-            f"timeline() takes the Timing that benchmark() returns, not a {type(timing).__name__}."
+            f"timeline() takes what benchmark() or watch() returns, not a {type(timing).__name__}."
         )
     points = np.array([(0, 0, 0), *((b, s, clock - timing.start_time) for b, s, clock in timing.checkpoints)])
     batches, samples, seconds = points[:, 0], points[:, 1], points[:, 2] / 1e9
@@ -40,7 +46,7 @@ def timeline(timing: "Timing") -> go.Figure:
         f"{timing.num_examples:,} samples in {timing.num_iter:,} batches and {number(seconds[-1])} s; "
         f"start-up, shaded, took {number(start_up)} s"
     )
-    figure = go.Figure(layout=theme.layout("Samples delivered over time", subtitle, height=460))
+    figure = go.Figure(layout=theme.layout("Samples delivered over time", theme.text(subtitle), height=460))
     figure.add_scatter(
         x=seconds.tolist(),
         y=samples.tolist(),

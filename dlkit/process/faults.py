@@ -9,9 +9,10 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
+import numpy as np
 import torch
 
-from dlkit.common.failures import Failed, Failure, JobError
+from dlkit.common.failures import Failed, Failure, JobError, Place
 from dlkit.process.machine import free_shared_memory
 
 MESSAGE_CHARS = 300
@@ -19,6 +20,7 @@ MESSAGE_CHARS = 300
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _TORCH_AND_DLKIT = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _ACCESS_VIOLATION = 0xC0000005  # an exit code on Windows
+_NO_MEMORY = re.compile(r"DefaultCPUAllocator|can('t|not) allocate memory|std::bad_alloc", re.IGNORECASE)
 
 
 def is_library(file: str) -> bool:
@@ -35,11 +37,15 @@ def explain(error: BaseException) -> Failure:
     if known := exhaustion(str(error)):
         return known
     if "DataLoader worker (pid" in text:
-        named = (number for number in signal.Signals if f"signal: {signal.strsignal(number)}" in text)
+        named = (
+            number
+            for number in signal.Signals
+            if number > 1 and f"signal: {signal.strsignal(number)}" in text
+        )
         return death("A worker", next((-number for number in named), None))
     if "DataLoader timed out" in text:
         return Failed.LOADER_TIMEOUT(error=text)
-    if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or _NO_MEMORY.search(str(error)):
         return Failed.ALLOCATION(error=text)
 
     frames = list(traceback.walk_tb(error.__traceback__))
@@ -49,10 +55,24 @@ def explain(error: BaseException) -> Failure:
 
     outside = [each for each in frames if not each[0].f_code.co_filename.startswith(_TORCH_AND_DLKIT)]
     own = [each for each in outside if not is_library(each[0].f_code.co_filename)] or outside
-    place = (own[-1][0].f_code.co_filename, own[-1][1], own[-1][0].f_code.co_name) if own else None
-    if index := next(filter(None, (_index(frame) for frame, _ in frames)), None):
-        return Failed.SAMPLE_RAISED(place, error=text, index=index)
+    place = Place(own[-1][0].f_code.co_filename, own[-1][1], own[-1][0].f_code.co_name) if own else None
+    if fetching := next(filter(None, (_fetching(frame) for frame, _ in frames)), None):
+        return Failed.SAMPLE_RAISED(place, error=text, **fetching)
     return Failed.RAISED(place, error=text)
+
+
+def explain_copy(error: BaseException) -> Failure:
+    """Explain why the workload could not be unpickled."""
+    if is_device_full(error):
+        return Failed.SECOND_MODEL(error=_summary(error).rstrip(".: "))
+    return Failed.NOT_REBUILT(why=explain(error))
+
+
+def is_device_full(error: BaseException) -> bool:
+    """Say whether an accelerator ran out of memory. Not all such errors are an OutOfMemoryError."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(
+        re.search(r"(CUDA|MPS|HIP)\b.* out of memory", str(error))
+    )
 
 
 def undeliverable(error: BaseException) -> Failure:
@@ -62,7 +82,7 @@ def undeliverable(error: BaseException) -> Failure:
 
 def death(who: str, code: int | None) -> Failure:
     """Explain an exit code, which is minus the signal's number if a signal ended the process."""
-    if name := next((each.name for each in signal.Signals if -each == code), None):
+    if name := next((each.name for each in signal.Signals if code and -each == code), None):
         return Failed.__members__.get(name, Failed.SIGNAL)(who=who, signal=name)
     if code == _ACCESS_VIOLATION:
         return Failed.ACCESS_VIOLATION(who=who)
@@ -71,6 +91,8 @@ def death(who: str, code: int | None) -> Failure:
 
 def exhaustion(text: str) -> Failure | None:
     """Recognise a system limit by the messages that torch and the system give for it."""
+    if re.search(r"WinError 1455|error code: <1455>|paging file is too small", text):
+        return Failed.PAGING_FILE()
     if "Too many open files" in text or "items of ancdata" in text:
         limit = None
         if sys.platform != "win32":
@@ -89,13 +111,17 @@ def _summary(error: BaseException) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {error}", MESSAGE_CHARS)
 
 
-def _index(frame: FrameType) -> str | None:
-    """Name the index that a frame was fetching, if it was."""
+def _fetching(frame: FrameType) -> dict[str, object] | None:
+    """Name the index that a frame was fetching, if it was, and give its `keys` if they are plain."""
     code = frame.f_code
     if code.co_name not in ("__getitem__", "__getitems__") or code.co_argcount < 2:
         return None
-    key = frame.f_locals.get(code.co_varnames[1])
-    if code.co_name == "__getitem__":
-        return f"index {textwrap.shorten(str(key), 80)}"
-    subset = code.co_filename.startswith(_TORCH_AND_DLKIT[0])  # torch's Subset only passes the indices on
-    return None if subset else f"one of the indices {textwrap.shorten(str(key), 80)}"
+    one, key = code.co_name == "__getitem__", frame.f_locals.get(code.co_varnames[1])
+    if not one and code.co_filename.startswith(_TORCH_AND_DLKIT[0]):  # torch's Subset only passes them on
+        return None
+    keys = [key] if one else key if isinstance(key, list) else []
+    return {
+        "index": f"{'index' if one else 'one of the indices'} {textwrap.shorten(str(key), 80)}",
+        "keys": [each for each in keys if isinstance(each, (int, str, np.integer))],
+        "owner": type(frame.f_locals.get(code.co_varnames[0])).__name__,
+    }

@@ -22,6 +22,7 @@ class Heartbeat(NamedTuple):
     batches: int = 0
     stepping: bool = False
     booting: bool = True  # Python is still starting, in the job's process or in a worker
+    loading: bool = True  # the job's process does not have the workload yet
 
 
 class JobContext:
@@ -41,7 +42,8 @@ class JobContext:
         return (self.workers.caveat,) if self.workers and self.workers.caveat else ()
 
     def heartbeat(self) -> Heartbeat:
-        return Heartbeat(self.batches, self.stepping, self.workers is not None and self.workers.booting)
+        booting = self.workers is not None and self.workers.booting
+        return Heartbeat(self.batches, self.stepping, booting, loading=False)
 
     def worker_context(self, method: str, count: int) -> WorkerContext:
         """Return a multiprocessing context for so many workers, which `close` ends."""
@@ -61,7 +63,10 @@ class JobContext:
         except (Exception, SystemExit) as error:  # noqa: BLE001
             if self.workers and isinstance(error, (OSError, EOFError)):
                 self.workers.await_death()  # a worker's broken pipe shows just before its exit does
-            return (self.workers and self.workers.failure()) or faults.explain(error)
+            return (self.workers and self.workers.failure()) or self.explain(error)
+
+    def explain(self, error: BaseException) -> Failure:
+        return faults.explain(error)
 
     def close(self) -> None:
         self._exits.close()

@@ -10,18 +10,18 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from dlkit.common import internals
-from dlkit.process import child
+from dlkit.process import child, machine
 from dlkit.process.channel import Channel
+from dlkit.process.scratch import LOG_FILE
 from dlkit.process.tree import ProcessTree
 
-LOG_FILE = "log"
 # Garbage collection is off while torch is imported, and later skips torch's objects.
 _BOOT = """
 import gc, sys
@@ -50,7 +50,7 @@ class Child:
         self.channel.close()
 
 
-def spawn(scratch: Path) -> Child:
+def spawn(scratch: Path, rank: int) -> Child:
     """Start a new interpreter. Doing so through multiprocessing would fix both processes' start method."""
     (down_read, down_write), (up_read, up_write) = os.pipe(), os.pipe()
     paths = [*map(str, sys.path), str(Path(__file__).parents[2])]
@@ -58,12 +58,13 @@ def spawn(scratch: Path) -> Child:
     if sys.platform == "win32":
         flags = subprocess.CREATE_NEW_PROCESS_GROUP
     try:
-        with (scratch / LOG_FILE).open("wb") as log:
+        with (scratch / LOG_FILE).open("ab") as log:
             process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(scratch), *paths],
                 stdin=down_read,
                 stdout=up_write,
                 stderr=log,
+                env=os.environ | machine.own_device(rank),
                 start_new_session=True,
                 creationflags=flags,
             )
@@ -91,7 +92,7 @@ def fork(scratch: Path, make_context: child.MakeContext) -> Child:
             os.close(down_write)
             os.close(up_read)
             _detach_from_kernel(scratch)
-            child.serve(Channel(down_read, up_write), scratch, lambda _defaults: make_context)
+            child.serve(Channel(down_read, up_write), scratch, lambda _: nullcontext(make_context))
         except BaseException:  # noqa: BLE001
             traceback.print_exc()
         finally:
@@ -141,7 +142,7 @@ def _detach_from_kernel(scratch: Path) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
-    log = os.open(scratch / LOG_FILE, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
+    log = os.open(scratch / LOG_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)

@@ -26,7 +26,7 @@ _PROBE = """
 import torch
 found = torch.accelerator.current_accelerator(check_available=True)
 name = found and getattr(torch.get_device_module(found), "get_device_name", found.type.upper)()
-print("\\n" + (f"{found.type} {name}" if found else "-"))
+print("\\n" + (f"{found.type} {torch.accelerator.device_count()} {name}" if found else "-"))
 """
 
 
@@ -36,6 +36,7 @@ class Hardware:
 
     description: str
     accelerator: str | None
+    devices: int = 1
 
     @property
     def pin_problem(self) -> str | None:
@@ -48,7 +49,7 @@ class Hardware:
 @cache
 def hardware() -> Hardware:
     """Describe the machine. A child asks for the accelerator, since asking spoils later forks."""
-    kind, name = None, "no accelerator"
+    kind, count, name = None, "1", "no accelerator"
     if torch.accelerator.current_accelerator() is not None:  # only says what torch was built for
         probe = subprocess.run(
             [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]{_PROBE}", *map(str, sys.path)],
@@ -61,8 +62,18 @@ def hardware() -> Hardware:
         if probe.returncode:
             raise RuntimeError(f"torch could not look for an accelerator: {probe.stderr.strip()[-500:]}")
         if (answer := probe.stdout.splitlines()[-1]) != "-":
-            kind, name = answer.split(" ", 1)
-    return Hardware(f"{_processor()}, {plural(usable_cores(), 'core')}, {name}", kind)
+            kind, count, name = answer.split(" ", 2)
+    return Hardware(f"{_processor()}, {plural(usable_cores(), 'core')}, {name}", kind, int(count))
+
+
+def own_device(rank: int) -> dict[str, str]:
+    """Return the environment in which a rank's first CUDA device is its own, if there are enough."""
+    if not rank or hardware().accelerator != "cuda":
+        return {}
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    devices = listed.split(",") if listed else list(map(str, range(hardware().devices)))
+    first = rank % len(devices)
+    return {"CUDA_VISIBLE_DEVICES": ",".join(devices[first:] + devices[:first])}
 
 
 def usable_cores() -> int:

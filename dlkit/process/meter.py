@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -26,10 +27,10 @@ class Cost:
 
 
 class Meter:
-    """Samples a process tree from outside the timed thread."""
+    """Samples process trees from outside the timed thread."""
 
-    def __init__(self, tree: ProcessTree) -> None:
-        self._tree = tree
+    def __init__(self, trees: Sequence[ProcessTree]) -> None:
+        self._trees = trees
         self._ram, self._shared = machine.free_memory(), machine.free_shared_memory()
         self._memory = 0
         self.restart()
@@ -40,7 +41,7 @@ class Meter:
 
     def mark_steady(self, *, read_memory: bool) -> None:
         """Leave start-up out of the CPU figure. `read_memory` is for workers that may exit early."""
-        self._memory = self._tree.memory() if read_memory else 0  # reading it pauses the workers briefly
+        self._memory = self._memory_now() if read_memory else 0  # reading it pauses the workers briefly
         self._steady = self._reading()
 
     def exhaustion(self) -> Failure | None:
@@ -57,11 +58,17 @@ class Meter:
         begin = self._steady if end[0] - self._steady[0] >= SHORTEST_SPAN_S else self._start
         wall, own, everyone, kernel = (after - before for after, before in zip(end, begin, strict=True))
         foreign = max(0.0, everyone - own - kernel) / wall if wall >= SHORTEST_SPAN_S else 0.0
-        memory = max(self._memory, self._tree.memory())
+        memory = max(self._memory, self._memory_now())
         return Cost(max(0.0, own) / wall, memory / 2**20, foreign)
 
+    def cpu_s(self) -> float:
+        return sum(tree.cpu_s() for tree in self._trees)
+
+    def _memory_now(self) -> int:
+        return sum(tree.memory() for tree in self._trees)
+
     def _reading(self) -> tuple[float, float, float, float]:
-        own, times = self._tree.cpu_s(), psutil.cpu_times()
+        own, times = self.cpu_s(), psutil.cpu_times()
         everyone = times.user + times.system + getattr(times, "nice", 0.0) + getattr(times, "steal", 0.0)
         return time.perf_counter(), own, everyone, time.process_time()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from dlkit.process.faults import is_library
 
-MOST_OBJECTS = 50_000
+MOST_OBJECTS = 100_000
 MOST_ITEMS = 100  # of one list or dict
 
 _READERS = ("__getitem__", "__getitems__", "__iter__", "__call__")
@@ -21,7 +21,9 @@ def walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield the objects that the roots hold or use, nearest first, each once with its path."""
     queue = deque(roots.items())
     seen: dict[int, Any] = {}
-    while queue and len(seen) < MOST_OBJECTS:
+    for _ in range(MOST_OBJECTS):
+        if not queue:
+            return
         path, obj = queue.popleft()
         if type(obj) in (int, float, type(None)):  # equal ones are often one object under several names
             yield path, obj

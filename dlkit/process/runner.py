@@ -1,54 +1,43 @@
-"""Running jobs away from the kernel, and watching them from it."""
+"""Running jobs away from the kernel."""
 
+import errno
 import math
 import os
 import random
-import shutil
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, BinaryIO, Generic, Self, TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import torch
 
 from dlkit.common import internals
-from dlkit.common.caveats import Caveat
-from dlkit.common.failures import Failed, Failure, JobError
+from dlkit.common.failures import WATCH_LOOP, Failed, Failure, JobError
 from dlkit.common.setting import default_start_method
-from dlkit.common.words import size
-from dlkit.process import faults, launch, machine, transport
+from dlkit.process import faults, launch, transport
 from dlkit.process.channel import CLOSED
-from dlkit.process.child import CONTEXT_FILE, ProcessDefaults
-from dlkit.process.job import Heartbeat, JobContext
+from dlkit.process.child import CONTEXT_FILE
+from dlkit.process.copying import write_copy
+from dlkit.process.defaults import ProcessDefaults
+from dlkit.process.job import JobContext
 from dlkit.process.locks import SharedLocks
-from dlkit.process.meter import Cost, Meter
+from dlkit.process.meter import Meter
+from dlkit.process.scratch import Scratch
+from dlkit.process.supervision import TICK_S, Outcome, Rules, supervise
 from dlkit.process.tree import ProcessTree
 
 T = TypeVar("T")
 C = TypeVar("C", bound=JobContext)
 
 ISOLATIONS = ("auto", "fork", "spawn", "none")
-TICK_S = 0.05
-SCAN_S = 0.25  # between looks for new workers
-BOOT_S = 90  # allowed on top of stall_s for starting Python and unpickling
 TEARDOWN_S = 0.7
-LOG_BYTES = 20_000
-COPY_SHARE = 0.8  # of the free RAM that the spawned child's copy of the data may take
-
-
-@dataclass(frozen=True)
-class Outcome(Generic[T]):
-    """A job's result or failure, and its cost."""
-
-    result: T | Failure
-    cost: Cost = field(default_factory=Cost)
-    caveats: tuple[Caveat, ...] = ()
+LEAST_PATIENCE_S = 3  # for pickling and unpickling, however short stall_s is
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Runner(Generic[C]):
@@ -57,8 +46,13 @@ class Runner(Generic[C]):
     Args:
         make_context: Builds each job's context, in the job's process.
         parts: The user's objects inside `make_context` by name, for saying which one cannot be pickled.
+        step: Given to `make_context` as a keyword, along with whether it was `copied`.
+        keep_step: A spawned child unpickles the step once, and not for each job, as it is slow to compile.
         accelerated: The jobs use an accelerator, which a fork cannot.
         workers_exit_early: Workers may run out of data and exit before a job ends, as a stream's do.
+        ranks: The most processes that one job has.
+        patience_s: How long pickling or unpickling may make no progress.
+        deadline: No job runs past this, on the monotonic clock.
     """
 
     def __init__(
@@ -67,25 +61,34 @@ class Runner(Generic[C]):
         parts: Mapping[str, Any],
         isolation: str,
         *,
+        step: Any,
+        keep_step: bool,
         accelerated: bool,
         workers_exit_early: bool,
+        ranks: int,
+        patience_s: float,
+        deadline: float,
         stop: threading.Event,
     ) -> None:
         internals.require()
         self._make_context, self._parts, self._stop = make_context, parts, stop
         self._workers_exit_early = workers_exit_early
-        self._defaults, self._locks = ProcessDefaults(), SharedLocks(parts)
-        self._child: launch.Child | None = None
+        self._step, self._keep_step = step, keep_step
+        self._locks = SharedLocks({**parts, "step": step})
+        self._unloadable: Failure | None = None
+        self._children: list[launch.Child] = []
+        self._ranks, self._patience_s, self._deadline = ranks, max(patience_s, LEAST_PATIENCE_S), deadline
         self._may_fork = isolation == "auto" and not accelerated and sys.platform == "linux"
         if isolation == "auto":
             isolation = "fork" if not accelerated and default_start_method() == "fork" else "spawn"
         self.isolation = isolation
+        self._defaults = ProcessDefaults.for_spawning() if isolation == "spawn" else ProcessDefaults()
 
     def __enter__(self) -> Self:
-        self._scratch = Path(tempfile.mkdtemp(prefix="dlkit-"))
+        self.scratch = Scratch()
         try:
-            if self.isolation == "spawn":
-                self._child = launch.spawn(self._scratch)  # it imports torch while the data is written
+            if self.isolation == "spawn" and not self.cut_short():
+                self._start(self._ranks)  # they import torch while the data is written
                 self._write_context()
         except BaseException:
             self.__exit__()
@@ -93,96 +96,96 @@ class Runner(Generic[C]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.end_child()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self.end_children()
+        self.scratch.remove()
 
     def run(
-        self, job: Callable[[C], T], *, stall_s: float, deadline: float = math.inf, metered: bool = True
+        self, job: Callable[[C], T], *others: Callable[[C], object], stall_s: float, metered: bool = True
     ) -> Outcome[T]:
-        """Run a job until it ends, stalls, is stopped or passes `deadline` on the monotonic clock."""
-        if reason := self.cut_short(deadline):
+        """Run a job until it ends, stalls or is cut short. `others` run beside it, each in a process."""
+        if reason := self.cut_short() or self._unloadable:
             return Outcome(reason)
         if self.isolation == "none":
-            return self._run_here(job, stall_s, deadline)
+            return self._run_here(job, stall_s)
         try:
-            if self.isolation == "fork":
-                self._child = launch.fork(self._scratch, self._make_context)
-            child = self._child = self._child or launch.spawn(self._scratch)
+            children = self._start(1 + len(others))
         except OSError as error:
-            return Outcome(Failed.NOT_STARTED(error=str(error)))
-        child.channel.send((self._defaults, job))
-        outcome: Outcome[T] = self._watch(child, stall_s, deadline, metered)
-        failed = isinstance(outcome.result, Failure)
-        if failed or not self._release(child) or self.isolation == "fork":
-            self.end_child()
+            self.end_children()
+            return Outcome(self.scratch.shortage() or Failed.NOT_STARTED(error=str(error)))
+        for child, own in zip(children, (job, *others), strict=True):
+            child.channel.send((self._defaults, own))
+        forked = self.isolation == "fork"
+        rules = Rules(stall_s, self._patience_s, self.cut_short, metered, self._workers_exit_early, forked)
+        outcome: Outcome[T] = supervise(children, self.scratch, rules)
+        if isinstance(failed := outcome.result, Failure):
+            outcome = replace(outcome, result=self._root_cause(failed))
+        if isinstance(failed, Failure) or not self._release(children) or forked:
+            self.end_children()
         return outcome
 
+    def _start(self, count: int) -> list[launch.Child]:
+        while (rank := len(self._children)) < count:
+            if self.isolation == "fork":
+                self._children.append(
+                    launch.fork(self.scratch.path, partial(self._make_context, step=self._step))
+                )
+            else:
+                self._children.append(launch.spawn(self.scratch.path, rank))
+            self.scratch.guard(child.tree.pid for child in self._children)
+        return self._children[:count]
+
+    def _root_cause(self, failure: Failure) -> Failure:
+        """Look for an exhausted resource behind a failure, and remember one that every job would meet."""
+        unpickling = failure.code is Failed.STALLED_UNPICKLING and not failure.fields["workers"]
+        if unpickling or failure.code in (Failed.NOT_REBUILT, Failed.SECOND_MODEL):
+            self._unloadable = failure
+        elif failure.status in ("crashed", "timeout"):  # a worker that could not import torch only logs why
+            return faults.exhaustion(self.scratch.log()) or self.scratch.shortage() or failure
+        elif failure.status == "error" and "No space left" in failure.fields.get("error", ""):
+            return self.scratch.shortage() or failure
+        return failure
+
     def _write_context(self) -> None:
+        data = {**self._parts, "context": self._make_context, "keep": self._keep_step}
+        groups: list[Mapping[str, Any]] = [data, {"step": self._step, "copied": True}]
         try:
-            with (self._scratch / CONTEXT_FILE).open("wb") as file:
-                transport.dump({**self._parts, "context": self._make_context}, _LimitedFile(file, self._stop))
-        except InterruptedError:
-            return
+            path = self.scratch.path / CONTEXT_FILE
+            self._unloadable = write_copy(path, groups, self._ranks, self._patience_s, self.cut_short)
         except (TypeError, MemoryError, OSError) as error:
-            if not self._may_fork:
-                raise type(error)(
+            if self._may_fork:
+                self.end_children()
+                path.unlink(missing_ok=True)
+                self.isolation = "fork"
+            elif isinstance(error, transport.UnpicklableError) and error.group:
+                raise TypeError(f"The step cannot be copied, as {error}. Instead, {WATCH_LOOP}") from error
+            elif getattr(error, "errno", None) in _NO_ROOM:
+                raise OSError(str(Failed.TEMPORARY_FOLDER(folder=str(self.scratch.path.parent)))) from error
+            else:
+                raise (TypeError if isinstance(error, TypeError) else type(error))(
                     f"The data cannot be sent to a trial's process: {error}. Open or load that on first use, "
                     "or pass isolation='none' to measure inside this process."
                 ) from error
-            self.end_child()
-            self.isolation = "fork"
 
-    def _watch(self, child: launch.Child, stall_s: float, deadline: float, metered: bool) -> Outcome[Any]:
-        meter, heartbeat = Meter(child.tree), Heartbeat()
-        moved_at = scan_at = time.monotonic()
-        moved_cpu_s, steady = 0.0, False
-        while True:
-            message = child.channel.receive(TICK_S)
-            now = time.monotonic()
-            if message not in (None, CLOSED):
-                kind, content = message
-                if kind == "result":
-                    return Outcome(content[0], meter.cost() if metered else Cost(), content[1])
-                if heartbeat.booting and not content.booting and not content.batches:
-                    meter.restart()
-                heartbeat, moved_at = content, now
-                if heartbeat.batches and not steady:
-                    meter.mark_steady(read_memory=self._workers_exit_early)
-                    steady = True
-            elif (code := child.poll()) is not None:
-                death = faults.exhaustion(self._log()) or faults.death("The trial's process", code)
-                return Outcome(death)
-            if now >= scan_at:
-                scan_at, cpu_s = now + SCAN_S, child.tree.cpu_s()
-                moved_cpu_s = cpu_s if now - moved_at <= SCAN_S else moved_cpu_s
-            if reason := self.cut_short(deadline) or meter.exhaustion():
-                return Outcome(reason)
-            if now - moved_at > stall_s + BOOT_S * heartbeat.booting:
-                busy = child.tree.cpu_s() - moved_cpu_s > 0.3 * (now - moved_at)
-                stall = (Failed.STALLED_BUSY if busy else Failed.STALLED_IDLE)(
-                    stepping=heartbeat.stepping,
-                    batches=heartbeat.batches,
-                    seconds=stall_s,
-                    forked=self.isolation == "fork",
-                )
-                return Outcome(faults.exhaustion(self._log()) or stall)
-
-    def _release(self, child: launch.Child) -> bool:
-        """Let the child stop its workers, and say whether it did in time."""
-        child.channel.send("release")
+    def _release(self, children: Sequence[launch.Child]) -> bool:
+        """Let the children stop their workers, and say whether they did in time."""
+        for child in children:
+            child.channel.send("release")
         deadline = time.monotonic() + TEARDOWN_S
-        while time.monotonic() < deadline and not self._stop.is_set():
-            if (message := child.channel.receive(TICK_S)) in (("idle", None), CLOSED):
-                return message is not CLOSED
-        return False
+        for child in children:
+            while (message := child.channel.receive(TICK_S)) != ("idle", None):
+                if message is CLOSED or time.monotonic() > deadline or self._stop.is_set():
+                    return False
+        return True
 
-    def _run_here(self, job: Callable[[C], T], stall_s: float, deadline: float) -> Outcome[T]:
-        meter = Meter(ProcessTree(os.getpid()))
+    def _run_here(self, job: Callable[[C], T], stall_s: float) -> Outcome[T]:
+        meter = Meter([ProcessTree(os.getpid())])
         timeout = stall_s if math.isfinite(stall_s) else 0
-        context = self._make_context(main_is_importable=self._defaults.main_is_importable, timeout=timeout)
+        context = self._make_context(
+            step=self._step, main_is_importable=self._defaults.main_is_importable, timeout=timeout
+        )
 
         def checkpoint() -> None:
-            if reason := self.cut_short(deadline):
+            if reason := self.cut_short():
                 raise JobError(reason)
 
         context.checkpoint = checkpoint
@@ -193,45 +196,20 @@ class Runner(Generic[C]):
                 context.close()
                 self._locks.restore()
 
-    def cut_short(self, deadline: float) -> Failure | None:
+    def cut_short(self) -> Failure | None:
         """Say why no more work may be done, if that is so."""
         if self._stop.is_set():
             return Failed.STOPPED()
-        return Failed.OUT_OF_TIME() if time.monotonic() >= deadline else None
+        return Failed.OUT_OF_TIME() if time.monotonic() >= self._deadline else None
 
-    def end_child(self) -> None:
-        """End the child, if there is one. The next job starts another."""
-        child, self._child = self._child, None
-        if child:
+    def end_children(self) -> None:
+        """End the children, if there are any. The next job starts others."""
+        children, self._children = self._children, []
+        for child in reversed(children):
             child.end()
+        if children:
             self._locks.restore()
-
-    def _log(self) -> str:
-        path = self._scratch / launch.LOG_FILE
-        if not path.exists():
-            return ""
-        with path.open("rb") as log:
-            log.seek(max(0, path.stat().st_size - LOG_BYTES))
-            return log.read(LOG_BYTES).decode(errors="replace")
-
-
-class _LimitedFile:
-    """A file that refuses more than would fit in memory, and can be stopped between pieces."""
-
-    PIECE = 64 * 2**20
-
-    def __init__(self, file: BinaryIO, stop: threading.Event) -> None:
-        self._file, self._stop = file, stop
-        self._free = machine.free_memory()
-
-    def write(self, data: Any) -> None:
-        view = data.raw() if hasattr(data, "raw") else memoryview(data)
-        if (total := self._file.tell() + len(view)) > COPY_SHARE * self._free:
-            raise MemoryError(f"a copy needs at least {size(total)}, and {size(self._free)} of RAM is free")
-        for start in range(0, len(view), self.PIECE):
-            if self._stop.is_set():
-                raise InterruptedError
-            self._file.write(view[start : start + self.PIECE])
+            self.scratch.clear()
 
 
 @contextmanager

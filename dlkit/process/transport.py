@@ -9,7 +9,8 @@ from collections import ChainMap
 from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from types import FunctionType
+from pkgutil import resolve_name
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -21,6 +22,7 @@ from dlkit.common.caveats import Caution, Caveat
 from dlkit.process.objects import walk
 
 ALIGNED_BYTES = 64 * 2**20  # smaller storages are copied once more, to be aligned and resizable
+_PARTS = ("matmul", "conv", "rnn")  # of a backend
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -35,7 +37,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.latest = obj
         if isinstance(obj, self._iterator_type):  # the live workers of a persistent loader
             return type(None), ()
-        return self.special(obj) or super().reducer_override(obj)
+        return self.special(obj) or _by_name(obj) or super().reducer_override(obj)
 
     def special(self, obj: Any) -> tuple[Any, ...] | None:
         if type(obj) in (np.ndarray, np.memmap) and _is_mapped(root := _root(obj)):
@@ -87,15 +89,24 @@ class _WorkerPickler(_Pickler):
         return None
 
 
-def dump(parts: Mapping[str, Any], file: Any) -> None:
-    """Pickle named objects to a file. A TypeError names the object that cannot be pickled."""
+class UnpicklableError(TypeError):
+    """Names the object that cannot be pickled. `group` is the place of the mapping that led to it."""
+
+    def __init__(self, message: str, group: int) -> None:
+        super().__init__(message)
+        self.group = group
+
+
+def dump(file: Any, *groups: Mapping[str, Any]) -> None:
+    """Pickle mappings of named objects one after another, with what they share written once."""
     pickler = _TrialPickler(file)
-    try:
-        pickler.dump(dict(parts))
-    except (MemoryError, OSError):
-        raise
-    except Exception as error:
-        raise TypeError(_describe_unpicklable(parts, pickler.latest, error)) from error
+    for number, parts in enumerate(groups):
+        try:
+            pickler.dump(dict(parts))
+        except (MemoryError, OSError):
+            raise
+        except Exception as error:
+            raise UnpicklableError(_describe_unpicklable(parts, pickler.latest, error), number) from error
 
 
 def dumps_for_worker(
@@ -109,6 +120,25 @@ def dumps_for_worker(
     except Exception as error:
         raise pickle.PicklingError(_describe_unpicklable(parts, pickler.latest, error)) from error
     return file.getvalue(), pickler.caveat
+
+
+def _by_name(obj: Any) -> tuple[Any, ...] | None:
+    """Reduce the parts of `torch.backends` and `torch.ops`, which exist once in a process, to their names."""
+    kind = type(obj)
+    if not kind.__module__.startswith(("torch.backends", "torch._ops")):
+        return None
+    if issubclass(kind, ModuleType):
+        return resolve_name, (obj.__name__.replace(".", ":", 1),)
+    if kind.__name__ in ("OpOverload", "OpOverloadPacket"):
+        return resolve_name, (f"torch:ops.{obj}",)
+    holders = [(name, vars(torch.backends)[name]) for name in ("cuda", "cudnn", "mkldnn")]
+    paths = (
+        f"torch:backends.{name}.{key}"
+        for name, held in holders
+        for key in _PARTS
+        if getattr(held, key, None) is obj
+    )
+    return (resolve_name, (path,)) if (path := next(paths, None)) else None
 
 
 def _root(array: Any) -> Any:

@@ -19,7 +19,7 @@ class ProcessTree:
     """Remembers every descendant seen, since one whose parent dies can no longer be found."""
 
     def __init__(self, pid: int) -> None:
-        self._root = psutil.Process(pid)
+        self.pid, self._root = pid, psutil.Process(pid)
         self._cpu_s = {self._root: 0.0}
 
     def members(self) -> list[psutil.Process]:

@@ -27,11 +27,12 @@ class WorkerStatus:
 
     def __init__(self, context: Any, workers: int) -> None:
         self.booted = context.RawArray("b", workers)
+        self.done = context.RawArray("b", workers)
         self.ready = context.RawArray("q", workers)
         self._failure = context.RawArray("c", workers * FAILURE_BYTES)
 
     def clear(self) -> None:
-        self.booted[:] = self.ready[:] = [0] * len(self.ready)
+        self.booted[:] = self.done[:] = self.ready[:] = [0] * len(self.ready)
 
     def fail(self, worker: int, failure: Failure) -> NoReturn:
         """Record the failure and exit. The exit is what wakes the waiting loop."""
@@ -82,7 +83,10 @@ class WorkerContext(BaseContext):
         if reported := self.status.failure():
             return reported
         codes = [process.exitcode for process in self.processes]
-        return next((faults.death("A worker", code) for code in codes if code), None)
+        quit_early = [
+            0 for code, done in zip(codes, self.status.done, strict=False) if code == 0 and not done
+        ]
+        return next((faults.death("A worker", code) for code in [*filter(None, codes), *quit_early]), None)
 
     def await_death(self) -> None:
         """Wait a moment for a worker to exit."""
@@ -173,10 +177,12 @@ def _work(status: WorkerStatus, worker: int, loop: Callable[..., None], args: An
     sys.excepthook = uncaught
     try:
         if isinstance(args, bytearray):
+            internals.redirect_temporary_files()
             blob, args = args, pickle.loads(args)["loader"]
             received_bytes = len(blob)
             blob.clear()
         status.booted[worker] = 1
         loop(*args)
-    except Exception:  # noqa: BLE001
+        status.done[worker] = 1
+    except (Exception, SystemExit):  # noqa: BLE001
         raised()

@@ -6,10 +6,11 @@ from typing import Any
 
 import pandas as pd
 
+from dlkit.common.failures import BAD_DATA_MARK
 from dlkit.common.setting import OPTIONS
 
 # Rows that differ in one of these were measured under other conditions, and are never pooled.
-CONTEXT = ("dataset", "machine", "device", "step")
+CONTEXT = ("dataset", "machine", "device", "step", "ranks")
 
 SETTING = {name: option.dtype for name, option in OPTIONS.items()}
 
@@ -61,6 +62,11 @@ MEASURES = (
 def to_frame(rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
     """Build a results frame, with the same columns and dtypes whatever the rows hold."""
     return pd.DataFrame([ADDED | dict(row) for row in rows], columns=list(DTYPES)).astype(DTYPES)
+
+
+def blames_data(results: pd.DataFrame) -> "pd.Series[bool]":
+    """Mark the trials that failed on data which every setting would reach."""
+    return results["note"].fillna("").str.contains(BAD_DATA_MARK, regex=False).astype(bool)
 
 
 def checked(results: object) -> pd.DataFrame:

@@ -1,24 +1,26 @@
 """A summary split by the conditions it was measured under, as plain values for charts and pages."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
 from dlkit.common.setting import OPTIONS
+from dlkit.common.words import plural
 from dlkit.results.columns import CONTEXT, SETTING
 from dlkit.results.summary import collapse
 
 # One row of a summary, with None for whatever is missing.
 Record = Mapping[str, Any]
 
-_UNMENTIONED = (("device", "cpu"), ("step", "none"))
+_CONDITIONS = (*CONTEXT, "run")
+_UNMENTIONED = (("device", "cpu"), ("step", "none"), ("ranks", 1), ("run", None))
 
 
 @dataclass(frozen=True)
 class Group:
-    """The settings measured for one dataset, machine, device and step, best first."""
+    """The settings measured for one dataset, machine, device, step and pool of runs, best first."""
 
     records: list[Record]
     # What tells this group from the others; empty when it is alone.
@@ -27,6 +29,15 @@ class Group:
     shared: str
     # The setting columns that take more than one value here.
     varied: list[str]
+
+    @property
+    def best(self) -> bool:
+        """Whether any setting can win. If so, the first record is the fastest."""
+        return bool(self.records[0]["best"])
+
+    @property
+    def measured(self) -> list[Record]:
+        return [r for r in self.records if r["status"] == "ok" and r["samples_per_s"]]
 
     @property
     def recommended(self) -> list[Record]:
@@ -42,6 +53,15 @@ class Group:
         """The setting columns that name one of these settings."""
         return [name for name in SETTING if name in ("batch_size", "num_workers", *self.varied)]
 
+    def starring(self, options: Mapping[str, Any]) -> "Group":
+        """Recommend the setting that has these options, if it was measured, and no other."""
+        names = [name for name in options if name != "pin_memory" or name in self.varied]
+        matches = (r for r in self.measured if self.best and all(r[name] == options[name] for name in names))
+        star = next(matches, None)
+        return replace(
+            self, records=[{**r, "recommended": r is star, "tied": r is star} for r in self.records]
+        )
+
 
 def split(results: pd.DataFrame, metric: str = "samples_per_s") -> list[Group]:
     """Summarize results and split them into groups that may not be pooled."""
@@ -50,15 +70,15 @@ def split(results: pd.DataFrame, metric: str = "samples_per_s") -> list[Group]:
     members: dict[tuple[Any, ...], list[Record]] = {}
     for values in summary.astype(object).where(summary.notna(), None).to_numpy().tolist():
         record = dict(zip(names, values, strict=True))
-        members.setdefault(tuple(record[name] for name in CONTEXT), []).append(record)
-    differing = [name for name in CONTEXT if summary[name].nunique(dropna=False) > 1]
+        members.setdefault(tuple(record[name] for name in _CONDITIONS), []).append(record)
+    differing = [name for name in _CONDITIONS if summary[name].nunique(dropna=False) > 1]
     return [
         Group(
             records,
-            name=" · ".join(_condition(records[0], name) for name in differing),
+            name=" · ".join(filter(None, (_condition(records[0], name) for name in differing))),
             shared=" · ".join(
                 _condition(records[0], name)
-                for name in CONTEXT
+                for name in _CONDITIONS
                 if name not in differing and (name, records[0][name]) not in _UNMENTIONED
             ),
             varied=[name for name in SETTING if _varies(records, name)],
@@ -75,6 +95,10 @@ def describe(record: Record, names: Iterable[str]) -> str:
 def _condition(record: Record, name: str) -> str:
     if name == "device":
         return f"on {record[name]}"
+    if name == "ranks":
+        return plural(record[name], "rank")
+    if name == "run":
+        return "" if record[name] is None else f"run {record[name]}"
     if name == "step":
         return "no step" if record[name] == "none" else f"step: {record[name]}"
     return str(record[name])

@@ -5,15 +5,18 @@ import io
 import os
 import re
 import uuid
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from dlkit.common.words import shareable
 from dlkit.results.columns import ADDED, DTYPES, STATUSES, checked, to_frame
 
 FORMAT = 2
+_HEAD_BYTES = 2**16
 # The last column, so that a row that was cut short lacks it.
 _FORMAT_COLUMN = "dlkit_format"
 _COLUMNS = {**DTYPES, _FORMAT_COLUMN: "int64"}
@@ -25,14 +28,20 @@ _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 
 def save_results(results: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    """Write results to a CSV file, which is replaced whole or not at all."""
-    table = checked(results).drop(columns=_FORMAT_COLUMN, errors="ignore")
-    target = writable(path, ".csv")
+    """Write results to a CSV file, which is replaced whole or not at all. Notes lose their private parts."""
+    content = as_csv(results)
+    write_whole(writable(path, ".csv"), content)
+
+
+def as_csv(results: pd.DataFrame, *, heading: bool = True) -> bytes:
+    table = with_shareable_notes(results).drop(columns=_FORMAT_COLUMN, errors="ignore")
     for name in table.select_dtypes(exclude=["number", "bool"]):
         table[name] = table[name].astype(object).map(_quote)
     table[_FORMAT_COLUMN] = FORMAT
     # Excel needs the byte-order mark to read accents.
-    write_whole(target, table.to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig"))
+    return table.to_csv(index=False, header=heading, lineterminator="\r\n").encode(
+        "utf-8-sig" if heading else "utf-8"
+    )
 
 
 def load_results(*paths: str | os.PathLike[str]) -> pd.DataFrame:
@@ -48,15 +57,29 @@ def load_results(*paths: str | os.PathLike[str]) -> pd.DataFrame:
     return pd.concat([frame for frame in frames if len(frame)] or [to_frame()], ignore_index=True)
 
 
+def with_shareable_notes(results: pd.DataFrame) -> pd.DataFrame:
+    """Return results as they may be saved or sent."""
+    rows = checked(results)
+    return rows.assign(note=rows["note"].map(cache(shareable), na_action="ignore").astype("string"))
+
+
+def holds_results(path: str | os.PathLike[str]) -> bool:
+    """Tell a results file, even a damaged one, from a table of samples."""
+    with Path(path).expanduser().open(encoding="utf-8", errors="replace") as file:
+        return any(_is_heading(line) or "samples_per_s" in line for line in file.readlines(_HEAD_BYTES))
+
+
 def writable(path: str | os.PathLike[str], *suffixes: str) -> Path:
     """Check that `path` can name a file of one of these kinds, and make its folder."""
     target = Path(path).expanduser()
     if target.is_dir():
         raise IsADirectoryError(
-            f"{path} is a folder. Name a file, such as {target / 'results'}{suffixes[0]}."
+            f"{os.fspath(path)!r} is a folder. Name a file, such as {target / 'results'}{suffixes[0]}."
         )
     if target.suffix.lower() not in suffixes:
         raise ValueError(f"Cannot save to {os.fspath(path)!r}: end the name in {' or '.join(suffixes)}.")
+    if file := next((each for each in target.parents if each.is_file()), None):
+        raise NotADirectoryError(f"Cannot save to {os.fspath(path)!r}, as {file} is a file. Choose a folder.")
     target.parent.mkdir(parents=True, exist_ok=True)
     return target
 

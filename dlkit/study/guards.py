@@ -20,14 +20,16 @@ from dlkit.study.probes import Survey
 T = TypeVar("T")
 
 PROBE_S = 3.0
+IN_USE = 2  # batches besides the queue: one in the step, and one being built
 MOST_CHECKED = 16  # workers, for a map-style dataset
+_DATA_ERRORS = (Failed.SAMPLE_RAISED, Failed.RAISED, Failed.UNSTACKABLE, Failed.UNCOLLATABLE)
 
 
 class Guards:
     """Runs each probe at most once, when a setting first needs it."""
 
-    def __init__(self, plan: Plan, runner: Runner[TrialContext], deadline: float) -> None:
-        self._plan, self._runner, self._deadline = plan, runner, deadline
+    def __init__(self, plan: Plan, runner: Runner[TrialContext]) -> None:
+        self._plan, self._runner = plan, runner
         self._verdicts: dict[tuple[str | None, int], Verdict] = {}
         self.slack_s = 0.0  # allowed to a probe on top of PROBE_S, for data that is slow to start
         # If set, a map-style dataset is checked with a setting's forked workers, and at least this many.
@@ -41,7 +43,7 @@ class Guards:
         return self._survey()
 
     def memory_shortfall(self, setting: Setting) -> Failure | None:
-        """Say why the batches in flight at this setting cannot fit in memory, if they cannot."""
+        """Say why all ranks' batches in flight at this setting cannot fit in memory, if they cannot."""
         if isinstance(survey := self.survey, Failure):
             return None
         shared, total = survey.batch_bytes(setting.batch_size)
@@ -49,15 +51,10 @@ class Guards:
         queued = int(min(setting.backlog, epoch))
         for code, count, each, free in (
             (Failed.NEEDS_SHARED_MEMORY, queued, shared, machine.free_shared_memory()),
-            (
-                Failed.NEEDS_RAM,
-                int(min(queued + 2, epoch)),
-                total,
-                machine.free_memory(),
-            ),  # one in use, one being built
+            (Failed.NEEDS_RAM, int(min(queued + IN_USE, epoch)), total, machine.free_memory()),
         ):
-            if free is not None and count * each > free:
-                return code(needed=count * each, batches=count, each=each, free=free)
+            if free is not None and (batches := count * self._plan.workload.ranks) * each > free:
+                return code(needed=batches * each, batches=batches, each=each, free=free)
         return None
 
     def verdict(self, setting: Setting) -> Verdict:
@@ -76,10 +73,20 @@ class Guards:
         in_any_worker = isinstance(verdict, Failure) and verdict.fields.get("in_any_worker")
         return verdict if workers > 1 or in_any_worker else None
 
+    def is_bad_data(self, failure: Failure) -> bool:
+        """Say whether a trial failed on one part of the data while others load, which no setting avoids."""
+        fields = failure.fields
+        if failure.code not in _DATA_ERRORS or (failure.code is Failed.RAISED and not failure.place):
+            return False
+        readable = fields.get("keys") and isinstance(self.survey, Survey) and self.survey.keys
+        if readable and (again := self.probe(partial(probes.fetch_alone, fields["owner"], fields["keys"]))):
+            return isinstance(again, Failure) and again.code in _DATA_ERRORS
+        return bool(fields.get("batches"))
+
     def probe(self, job: Callable[[TrialContext], T], seconds: float = 0) -> T | Failure:
         """Run a job that must end soon after `seconds`."""
         stall_s = max(1.5, min(self._plan.stall_s, PROBE_S)) + self.slack_s + seconds
-        return self._runner.run(job, stall_s=stall_s, deadline=self._deadline, metered=False).result
+        return self._runner.run(job, stall_s=stall_s, metered=False).result
 
     def allow_for(self, start_up_s: float) -> None:
         """Give probes the time that a trial needed to start, and repeat a survey that lacked it."""
@@ -87,6 +94,8 @@ class Guards:
             self.slack_s = 2 * start_up_s
             if isinstance(self.survey, Failure) and self.survey.status == "timeout":
                 del self.survey
+                vars(self).pop("_second_survey", None)
+                self._verdicts.clear()
 
     def _survey(self) -> Survey | Failure:
         batch_size = self._plan.axes.get("batch_size", [self._plan.base.batch_size])[0]

@@ -4,12 +4,14 @@ import inspect
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -18,7 +20,11 @@ from torch.utils.data import (
 )
 
 from dlkit.common import internals
+from dlkit.common.failures import WATCH_LOOP
+from dlkit.common.limits import LIMITS
 from dlkit.common.setting import AXES, OPTIONS, Setting
+from dlkit.loading.files import is_frame, is_list_of_paths, is_table, open_dataset
+from dlkit.study.frameworks import unwrapped
 from dlkit.study.workload import Workload
 
 FLAGS = tuple(name for name in OPTIONS if name not in AXES)
@@ -34,13 +40,18 @@ def _is_list(value: object) -> bool:
 
 def axis_values(name: str, given: Any) -> list[Any]:
     """Return an axis's values, checked and without duplicates. A single value is an axis of one."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if not (values := list(given) if _is_list(given) else [given]):
+    values = list(islice(given, LIMITS["trials"] + 1)) if _is_list(given) else [given]
+    if not values:
         raise ValueError(f"{name}={given!r} holds no values; give at least one, or leave it out.")
+    if len(values) > LIMITS["trials"]:
+        raise ValueError(
+            f"{name} has more values than the limit of {LIMITS['trials']:,} trials; ask for fewer."
+        )
+    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     return list(dict.fromkeys(OPTIONS[name].check(name, value) for value in values))
 
 
-def split_data(data: Any, options: dict[str, Any]) -> tuple[Workload, Setting]:
+def split_data(data: Any, options: dict[str, Any], *, watched: bool = False) -> tuple[Workload, Setting]:
     """Split the data and its options into what trials share and the setting that axes vary."""
     for name in (*FLAGS, *FIXED):
         if name in options and not name.endswith("sampler") and _is_list(options[name]):
@@ -58,9 +69,22 @@ def split_data(data: Any, options: dict[str, Any]) -> tuple[Workload, Setting]:
     if flags.get("shuffle") and (clash := {"sampler", "batch_sampler"} & set(given)):
         raise ValueError(f"shuffle=True cannot be combined with a {clash.pop()}; shuffle in the sampler.")
 
-    setting = Setting(torch_threads=torch.get_num_threads())
+    setting = Setting()
+    data = open_dataset(data) if is_table(data) else data
+    if isinstance(data, DataLoader) and is_frame(data.dataset):
+        raise TypeError(
+            "A DataLoader cannot index a DataFrame; give it dlkit.open_dataset(frame, target=...)."
+        )
+    if is_list_of_paths(data) and "collate_fn" not in given:
+        raise TypeError(
+            f"data is a list of paths, such as {os.fspath(data[0])!r}, so only its strings would be timed. "
+            "Pass dlkit.open_dataset(path) for one of them, the list to dlkit.explore, or a collate_fn that "
+            "reads them."
+        )
     if isinstance(data, DataLoader):
+        data, origin = unwrapped(data, watched=watched)
         workload, setting = _from_loader(data, setting)
+        workload = replace(workload, origin=origin)
         if flags.get("shuffle", setting.shuffle) != setting.shuffle:
             if (
                 type(workload.options.get("sampler")) not in (type(None), RandomSampler)
@@ -89,7 +113,8 @@ def _from_loader(loader: DataLoader[Any], setting: Setting) -> tuple[Workload, S
     template = internals.unstarted_copy(loader)
     if any(isinstance(value, internals.iterator_type()) for value in vars(template).values()):
         raise TypeError(
-            f"{type(loader).__name__} keeps its own workers running; pass its dataset and options."
+            f"{type(loader).__name__} keeps its own workers running; pass its dataset and options. "
+            f"Or {WATCH_LOOP}"
         )
     options = {
         name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "generator", "timeout")
@@ -115,11 +140,17 @@ def _check_dataset(data: Any, *, own_keys: bool) -> None:
         raise TypeError(f"data is the class {data.__name__}; pass an instance of it.")
     if isinstance(data, Mapping) and data and 0 not in data and not own_keys:
         raise TypeError(f"data is a {kind} with the keys {list(data)[:5]}; pass one dataset, indexed from 0.")
-    if not isinstance(data, IterableDataset) and not hasattr(data, "__getitem__"):
-        remedy = "wrap it in an IterableDataset, or time it with dlkit.benchmark"
-        if not isinstance(data, Iterable):
-            remedy = "pass a Dataset, a sequence or a DataLoader"
-        raise TypeError(f"data is a {kind}, which a DataLoader cannot read; {remedy}.")
+    readable = isinstance(data, IterableDataset) or hasattr(type(data), "__getitem__")
+    if not readable or (isinstance(data, torch.nn.Module) and not isinstance(data, Dataset)):
+        other = "To time it as it is, use dlkit.benchmark or dlkit.watch(iterable). " * isinstance(
+            data, Iterable
+        )
+        if other and type(data).__module__ == "builtins":
+            other += "To sweep it, wrap it in an IterableDataset. "
+        raise TypeError(
+            f"data is a {kind}, which a DataLoader cannot read; pass a Dataset, a sequence or a DataLoader. "
+            f"{other}If it has a DataLoader inside, {WATCH_LOOP}"
+        )
     if isinstance(data, (list, tuple, range, dict)) and not data:
         raise ValueError(f"data is an empty {kind}; pass at least one sample.")
 
@@ -145,5 +176,5 @@ def check_with_torch(workload: Workload, base: Setting, axes: dict[str, list[Any
     ):
         raise TypeError(f"{type(workload.dataset).__name__} has no __len__; add one, or pass a sampler.")
     stand_in = replace(workload, dataset=_Stream() if workload.is_stream else [0], template=None)
-    for batch_size in axes.get("batch_size", [base.batch_size]):
+    for batch_size in {size and 1 for size in axes.get("batch_size", [base.batch_size])}:
         stand_in.loader(base.replace(batch_size=batch_size, num_workers=1))

@@ -11,15 +11,19 @@ from itertools import product
 from pathlib import PureWindowsPath
 from typing import Any
 
-import torch
 from torch.utils.data import Subset
 
 from dlkit.common.arguments import seconds, whole, whole_or_none
+from dlkit.common.limits import within_limit
 from dlkit.common.setting import AXES, OPTIONS, Setting
 from dlkit.process import machine
 from dlkit.process.runner import ISOLATIONS
+from dlkit.study import steps
 from dlkit.study.inputs import FIXED, axis_values, check_with_torch, split_data
 from dlkit.study.workload import Workload
+from dlkit.watching.record import Record
+from dlkit.watching.replay import Replay
+from dlkit.watching.watch import Watch
 
 DEFAULT_BATCH_SIZES = (16, 64, 128)
 MOST_DEFAULT_WORKERS = 16
@@ -40,9 +44,10 @@ class Plan:
     stall_s: float
     isolation: str
     pin_warning: str  # set where pinning was asked for but cannot be measured
+    step_facts: steps.StepFacts
 
     @property
-    def context(self) -> dict[str, str]:
+    def context(self) -> dict[str, Any]:
         """The conditions that this sweep measures under, as results columns."""
         step = self.workload.step
         name = getattr(getattr(step, "func", step), "__name__", type(step).__name__)
@@ -50,20 +55,27 @@ class Plan:
             "dataset": self.label,
             "machine": machine.hardware().description,
             "device": self.workload.device,
-            "step": name if callable(step) else f"{step:g} s" if step else "none",
+            "step": str(
+                self.workload.replay or (name if callable(step) else f"{step:g} s" if step else "none")
+            ),
+            "ranks": self.workload.ranks,
         }
 
     def settings(self) -> list[Setting]:
         """Return the grid without duplicates, using default values if no main axis was given."""
-        axes = self.axes
-        if not {"batch_size", "num_workers", "pin_memory"} & set(axes):
-            axes = self._default_axes() | axes
-        ordered = {name: axes[name] for name in AXES if name in axes}
+        ordered = self.grid()
         points = (dict(zip(ordered, values, strict=True)) for values in product(*ordered.values()))
         return list(dict.fromkeys(self.base.replace(**point) for point in points))
 
+    def grid(self) -> dict[str, list[Any]]:
+        """Return each axis's values, the one that varies last first."""
+        axes = self.axes
+        if not {"batch_size", "num_workers", "pin_memory"} & set(axes):
+            axes = self._default_axes() | axes
+        return {name: axes[name] for name in AXES if name in axes}
+
     def _default_axes(self) -> dict[str, list[Any]]:
-        most = min(machine.usable_cores(), MOST_DEFAULT_WORKERS)
+        most = min(math.ceil(machine.usable_cores() / self.workload.ranks), MOST_DEFAULT_WORKERS)
         workers = {0, most, self.base.num_workers, *(2**power for power in range(most.bit_length()))}
         axes: dict[str, list[Any]] = {"num_workers": sorted(workers)}
         if self.workload.template is None and self.base.batch_size is not None:
@@ -79,9 +91,22 @@ def make_plan(arguments: Mapping[str, Any]) -> Plan:
     options, step, count, label, isolation = (
         arguments[name] for name in ("options", "step", "count", "label", "isolation")
     )
+    data, device, watched = arguments["data"], arguments["device"], isinstance(arguments["data"], Watch)
+    run = data if watched else step
+    seen_ranks = _first_record(run).ranks if isinstance(run, Watch) else 1
+    ranks = whole("ranks", seen_ranks if arguments["ranks"] is None else arguments["ranks"])
+    if ranks > 1 and isolation == "none":
+        raise ValueError(
+            f"ranks={ranks} needs a process for each, but isolation='none' has one; leave it out."
+        )
+    if watched:
+        data, step, label = _watched_loader(data), data if step is None else step, label or data.label
+    if isinstance(step, Watch):
+        step = Replay.of(_first_record(step))
     for name in options.keys() - {*OPTIONS, *FIXED}:
         close = difflib.get_close_matches(name, [*OPTIONS, *FIXED, *arguments.keys() - {"options"}], 1, 0.5)
         hint = f"did you mean {close[0]}?" if close else f"the axes are {', '.join(AXES)}."
+        hint = "pass dlkit.open_dataset(table, target=...) as the data." if name == "target" else hint
         raise TypeError(f"{name} is not an option of DataLoader or of a sweep; {hint}")
     routes = [route for route in ISOLATIONS if route != "fork" or hasattr(os, "fork")]
     if isolation not in routes:
@@ -89,7 +114,8 @@ def make_plan(arguments: Mapping[str, Any]) -> Plan:
     if step is not None and not callable(step) and step != 0:
         if isinstance(step, (str, Iterable)):
             raise TypeError(f"step={step!r} is neither a function of the batch nor one number of seconds.")
-        step = seconds("step", step)
+        if math.isinf(step := seconds("step", step)):
+            raise ValueError("step=inf never ends; pass the seconds that one step takes.")
     if count is not None and not callable(count):
         count = whole("count", count)
     budget_s = math.inf if arguments["budget_s"] is None else seconds("budget_s", arguments["budget_s"])
@@ -97,8 +123,14 @@ def make_plan(arguments: Mapping[str, Any]) -> Plan:
         raise TypeError(f"label={label!r} is not text; pass a name for the dataset.")
 
     axes = {name: axis_values(name, options[name]) for name in AXES if name in options}
-    workload, base = split_data(arguments["data"], options)
-    workload = replace(workload, step=step, device=_device(arguments["device"]), count=count)
+    workload, base = split_data(data, options, watched=watched)
+    found = steps.inspect_step(step, isolation)
+    device = steps.batch_device(device, "cpu" if isinstance(step, Replay) else found.device)
+    workload = replace(workload, step=step, device=device, count=count, step_device=found.device or "cpu")
+    workload = replace(workload, ranks=ranks, is_share=watched and seen_ranks > 1)
+    base = replace(base, torch_threads=workload.usual_threads)
+    within_limit("samples in a batch", max(size or 0 for size in axes.get("batch_size", [0])))
+    within_limit("workers of all ranks", ranks * max(axes.get("num_workers", [0])))
     own, pin_warning = base, ""
     if (problem := machine.hardware().pin_problem) and any(axes.get("pin_memory", [base.pin_memory])):
         pin_warning = f"pin_memory=True was not measured, as {problem}."
@@ -106,7 +138,7 @@ def make_plan(arguments: Mapping[str, Any]) -> Plan:
         axes |= {"pin_memory": [False]} if "pin_memory" in axes else {}
     base = replace(base, **{name: values[0] for name, values in axes.items() if len(values) == 1})
     check_with_torch(workload, base, axes)
-    return Plan(
+    plan = Plan(
         workload,
         own,
         base,
@@ -118,19 +150,29 @@ def make_plan(arguments: Mapping[str, Any]) -> Plan:
         seconds("stall_s", arguments["stall_s"]),
         isolation,
         pin_warning,
+        found,
     )
+    within_limit("trials", plan.repeats * math.prod(map(len, plan.grid().values())))
+    return plan
 
 
-def _device(device: object) -> str:
-    found = machine.hardware().accelerator
-    if isinstance(device, str) and device == "auto":
-        if found == "cuda" and torch.cuda.is_initialized() and (index := torch.cuda.current_device()):  # type: ignore[no-untyped-call]
-            return f"cuda:{index}"
-        return "cpu" if found in (None, "mps") else str(found)
-    choices = ", ".join(repr(name) for name in ("auto", "cpu", found) if name)
-    if not isinstance(device, (str, torch.device)) or str(device).split(":")[0] not in ("cpu", found):
-        raise ValueError(f"device={device!r} is not on this machine; use one of {choices}.")
-    return "cpu" if str(device).startswith("cpu") else str(torch.device(device))
+def _first_record(run: Watch) -> Record:
+    if not (records := run.session.ranked()):
+        raise ValueError(
+            "This watch has seen no batch. Train inside `with dlkit.watch() as run:`, or loop over "
+            "`run = dlkit.watch(iterable)`, and then pass the run."
+        )
+    return records[0]
+
+
+def _watched_loader(run: Watch) -> Any:
+    record = _first_record(run)
+    if record.source is None:
+        raise TypeError(
+            f"{record.name} is not a torch DataLoader, or its epoch began before the watch, so it cannot be "
+            "rebuilt. Pass a DataLoader or a Dataset as the data, and the run as step=."
+        )
+    return record.source
 
 
 def _label(dataset: Any) -> str:

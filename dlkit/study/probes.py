@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from torch.utils.data import DataLoader, SequentialSampler, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, Subset, get_worker_info
 
 from dlkit.checks.fingerprints import measure_bytes
 from dlkit.checks.readings import RAISED, READ_S, Reading, fetch, read_keys, read_pass, read_stream
@@ -19,6 +19,7 @@ from dlkit.common.failures import JobError
 from dlkit.common.setting import Setting
 from dlkit.process.launch import shared_offsets
 from dlkit.study.context import TrialContext
+from dlkit.study.shares import key_pool
 
 T = TypeVar("T")
 
@@ -67,12 +68,26 @@ def survey(setting: Setting, context: TrialContext) -> Survey:
     return Survey(Reading(passes), keys, length, own_batch, sizes)
 
 
+def fetch_alone(owner: str, keys: list[Any], context: TrialContext) -> bool:
+    """Fetch samples from the dataset of the class `owner`, without workers. Say whether there is one."""
+    dataset = context.workload.dataset
+    while type(dataset).__name__ != owner and isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    if found := type(dataset).__name__ == owner:
+        fetch(dataset, keys)
+    return found
+
+
 def in_workers(setting: Setting, read: Callable[[Any], T], context: TrialContext) -> tuple[list[T], bool]:
     """Call `read(dataset)` in all of a loader's workers at once, after their `worker_init_fn`.
 
     Also say whether they moved a file position that they share.
     """
-    context.workload = replace(context.workload, template=None)
+    context.workload = workload = replace(context.workload, template=None, ranks=1)
+    if not workload.is_stream:  # drawing an epoch may take seconds, and no batch is wanted
+        context.workload = replace(
+            workload, options=workload.options | {"sampler": (), "batch_sampler": None}
+        )
     results = multiprocessing.get_context(setting.multiprocessing_context).SimpleQueue()
     before = shared_offsets()
     context.iterate(context.loader(setting.replace(pin_memory=False), then=partial(_report, read, results)))
@@ -92,12 +107,14 @@ def in_workers(setting: Setting, read: Callable[[Any], T], context: TrialContext
 
 def pick_keys(loader: DataLoader[Any]) -> tuple[list[Any], int]:
     """Return indices from all over the data where that is possible, and the size of the first batch."""
-    if loader.batch_size is None and loader.batch_sampler is not None:
-        batches = [list(batch) for batch in islice(loader.batch_sampler, KEYS)]
+    own: Any = loader.batch_sampler if loader.batch_size is None else None
+    sampler = own.sampler if type(own) is BatchSampler else loader.sampler if own is None else None
+    if (pool := key_pool(sampler)) is not None:
+        keys = [pool[at] for at in random.Random(0).sample(range(len(pool)), min(KEYS, len(pool)))]
+        return keys, 1 if own is None else own.batch_size
+    if own is not None:
+        batches = [list(batch) for batch in islice(own, KEYS)]
         return list(islice(chain(*batches), KEYS)), len(batches[0]) if batches else 1
-    if type(loader.sampler) is SequentialSampler:
-        count = len(loader.sampler)
-        return random.Random(0).sample(range(count), min(KEYS, count)), 1
     return list(islice(loader.sampler, KEYS)), 1
 
 

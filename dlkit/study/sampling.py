@@ -4,18 +4,19 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from statistics import fmean
 from typing import Any
 
-from torch.utils.data import DataLoader, SequentialSampler, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from dlkit.checks.readings import fetch
 from dlkit.common.setting import Setting
 from dlkit.process import machine
 from dlkit.study import probes
 from dlkit.study.context import TrialContext
+from dlkit.study.shares import key_pool
 from dlkit.timing.costs import SLOW_OPENING_S, STALL_FACTOR, STALL_S, Reads, SampleCosts
 
 MOST_KEYS = 50_000
@@ -57,6 +58,15 @@ class Order:
     bulk: bool | None  # whether to read a batch at a time; None to find that out
 
 
+@dataclass
+class Sampled:
+    """What reading single samples showed."""
+
+    costs: SampleCosts
+    floor_s: float = 0.0  # the least time between samples, where workers held one another up
+    starts: dict[int, float] = field(default_factory=dict)  # the seconds to start so many workers
+
+
 def order_of(loader: DataLoader[Any], setting: Setting, bulk: bool | None = None) -> Order:
     """Draw a map-style loader's keys."""
     keys: Sequence[Any]
@@ -69,8 +79,9 @@ def order_of(loader: DataLoader[Any], setting: Setting, bulk: bool | None = None
             if len(keys) >= MOST_KEYS:
                 break
         batch = max(1, round(len(keys) / max(1, batches)))
-    elif type(loader.sampler) is SequentialSampler:
-        keys = range(len(loader.sampler))
+    elif (pool := key_pool(loader.sampler)) is not None:
+        drawn = random.sample(range(len(pool)), min(len(pool), MOST_KEYS)) if setting.shuffle else None
+        keys = pool if drawn is None else [pool[at] for at in drawn]
     else:
         keys = list(islice(loader.sampler, MOST_KEYS))
     return Order(keys, batch, loader.batch_sampler is not None, not setting.shuffle, random.random(), bulk)
@@ -84,10 +95,12 @@ def read_alone(setting: Setting, limits: ReadLimits, context: TrialContext) -> l
     return [time_keys(order_of(loader, setting), limits, loader.dataset)]
 
 
-def read_together(setting: Setting, alone: Reads, context: TrialContext) -> list[Reads]:
-    """Time a map-style dataset's samples in all of a setting's workers at once, as one read them alone."""
+def read_together(setting: Setting, alone: Reads, context: TrialContext) -> tuple[list[Reads], float]:
+    """Time a map-style dataset's samples in all of a setting's workers at once, and the workers' start."""
+    started = time.perf_counter_ns()
     order = order_of(context.loader(setting.replace(num_workers=0)), setting, bulk=alone.each > 1)
-    return probes.in_workers(setting, lambda dataset: time_keys(order, THOROUGH, dataset), context)[0]
+    reads = probes.in_workers(setting, lambda dataset: time_keys(order, THOROUGH, dataset), context)[0]
+    return reads, (max(context.workers.status.ready if context.workers else [started]) - started) / 1e9
 
 
 def is_contention(
@@ -133,7 +146,7 @@ def time_keys(
     each = order.batch if bulk else 1
     reads, stalled = Reads(each=each, batch=order.batch), False
     length = each * (3 if order.fixed and each == 1 else 1)
-    runs = _spread(max(1, len(order.keys) // length), order.seed)
+    runs = spread(max(1, len(order.keys) // length), order.seed)
     for number, run in enumerate(islice(runs, *((info.id, None, info.num_workers) if info else (None,)))):
         # A run begins with a read that does not count, as an epoch in this order would not have to seek.
         warm_up = order.fixed or not number
@@ -190,7 +203,7 @@ def _is_stall(seconds: float, reads: Reads) -> bool:
     return seconds > STALL_S and seconds > STALL_FACTOR * min(reads.seconds[-8:], default=seconds)
 
 
-def _spread(count: int, seed: float) -> Iterator[int]:
+def spread(count: int, seed: float) -> Iterator[int]:
     """Yield each number below `count` once, so that any first few are evenly spread."""
     stride = next(n for n in range(max(1, round(count * GOLDEN)), 2 * count + 1) if math.gcd(n, count) == 1)
     return ((int(seed * count) + number * stride) % count for number in range(count))

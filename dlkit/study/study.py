@@ -1,6 +1,5 @@
 """Running the trials of one workload within a budget, with the guards and the data checks."""
 
-import signal
 import statistics
 import threading
 import time
@@ -20,20 +19,21 @@ from dlkit.common.setting import Setting
 from dlkit.process import machine
 from dlkit.process.meter import machine_was_busy
 from dlkit.process.runner import Runner
+from dlkit.process.supervision import Outcome
 from dlkit.results.columns import to_frame
-from dlkit.study import sampling
+from dlkit.study import background, sampling
 from dlkit.study.context import TrialContext
 from dlkit.study.guards import Guards
+from dlkit.study.interrupts import stop_on_interrupt
 from dlkit.study.plan import Plan
 from dlkit.study.probes import Survey
-from dlkit.study.trial import Trial, run_trial
+from dlkit.study.ranks import Meeting, warn_if_other_ranks_measure
+from dlkit.study.trial import Trial, run_other_rank, run_trial
 from dlkit.timing.costs import SLOW_OPENING_S, Reads, SampleCosts, confirmed, summarize_reads
 from dlkit.timing.trace import SECOND, Trace
 from dlkit.timing.window import WindowLimits
 
 T = TypeVar("T")
-
-OnProgress = Callable[[pd.DataFrame, int, int], None]
 
 
 class StoppedError(Exception):
@@ -45,10 +45,11 @@ class Study:
 
     def __init__(self, plan: Plan, runner: Runner[TrialContext], deadline: float) -> None:
         self.plan, self.deadline = plan, deadline
-        self.guards = Guards(plan, runner, deadline)
+        self.guards = Guards(plan, runner)
         self._runner = runner
-        self.sample_costs: SampleCosts | None = None
-        self.probed_thoroughly = self._glanced = False
+        self._sample_costs: SampleCosts | None = None
+        self._probed_thoroughly = self._glanced = False
+        self._warned = False
         self._hung: list[Setting] = []
         self._run = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -56,10 +57,15 @@ class Study:
         """Run one trial, unless it cannot fit in memory or is sure to hang."""
         if isinstance(self.guards.survey, Survey) and self.guards.survey.length == 0:
             raise ValueError(f"The dataset {self.plan.label!r} is empty; check its path and filters.")
-        if refusal := self._would_hang(setting) or self.guards.memory_shortfall(setting):
+        if (
+            refusal := self._runner.cut_short()
+            or self._would_hang(setting)
+            or self.guards.memory_shortfall(setting)
+        ):
+            _raise_if_stopped(refusal)
             return Trial(setting, repeat, failure=refusal)
-        job = partial(run_trial, setting, limits or WindowLimits(max_batches=self.plan.max_batches))
-        outcome = self._runner.run(job, stall_s=self.plan.stall_s, deadline=self.deadline)
+        outcome = self._run_trial(setting, limits or WindowLimits(max_batches=self.plan.max_batches))
+        self._warned = self._warned or warn_if_other_ranks_measure()
         found, verdict = outcome.result, None
         if isinstance(found, Trace):
             self.guards.allow_for(found.waits(range(1))[0])
@@ -70,12 +76,16 @@ class Study:
         caveats = outcome.caveats
         if isinstance(verdict, Caveat):
             caveats += (verdict,)
-            found = self._runner.cut_short(self.deadline) or found  # the data check itself was cut short
+            found = self._runner.cut_short() or found  # the data check itself was cut short
         if isinstance(found, Failure):
             _raise_if_stopped(found)
             if found.status == "timeout":
                 self._hung.append(setting)
             caveats = (Caution.FAILED_ON_WRONG_DATA(),) if wrong else ()
+            if not wrong and self.guards.is_bad_data(found):
+                caveats = (Caution.BAD_DATA(),)
+            if outcome.rank is not None and self.plan.workload.ranks > 1 and not caveats:
+                caveats = (Caution.IN_RANK(rank=outcome.rank),)
             return Trial(setting, repeat, failure=wrong or found, caveats=caveats)
         if (
             found.shape.stream
@@ -86,18 +96,19 @@ class Study:
             caveats += (
                 Caution.DROPS_IN_EACH_WORKER(most=setting.num_workers * ((setting.batch_size or 1) - 1)),
             )
+        caveats += tuple(self._workload_caveats(setting))
         if machine_was_busy(outcome.cost):
             caveats += (Caution.BUSY_MACHINE(cores=outcome.cost.foreign_cores),)
         with suppress(StoppedError):  # this trial is finished, and the next job will raise again
             self._probe_if_needed(setting, found)
-        return Trial(setting, repeat, found, wrong, caveats, outcome.cost, self.sample_costs)
+        return Trial(setting, repeat, found, wrong, caveats, outcome.cost, self._sample_costs)
 
     def updated(self, trial: Trial) -> Trial:
         """Return a trial with what has since been learnt about the samples."""
         return (
             trial
-            if trial.sample_costs is self.sample_costs
-            else replace(trial, sample_costs=self.sample_costs)
+            if trial.sample_costs is self._sample_costs
+            else replace(trial, sample_costs=self._sample_costs)
         )
 
     def probe(self, job: Callable[[TrialContext], T], seconds: float = 0) -> T | None:
@@ -112,16 +123,46 @@ class Study:
         """Time single samples without workers."""
         return self.probe(partial(sampling.read_alone, setting, limits), 2 * limits.longest_s)
 
+    def learn_costs(
+        self, setting: Setting, alone: Reads, costs: SampleCosts, readers: int, *, thorough: bool
+    ) -> sampling.Sampled:
+        """Firm up the `costs` of one reading with so many workers at once, and project trials from them."""
+        found = sampling.Sampled(costs)
+        job = partial(sampling.read_together, setting.replace(num_workers=readers), alone)
+        if readers and (together := self.probe(job, 2 * sampling.THOROUGH.longest_s)):
+            reads, found.starts[readers] = together
+            shared = replace(summarize_reads(reads) or costs, receive_s=costs.receive_s)
+            if sampling.is_contention(alone, shared, partial(self.read_alone, setting)):
+                found.floor_s = shared.mean_s / readers
+            else:
+                found.costs = shared
+        if len(found.costs.usual_s) > 1:  # a busy machine can fake a trend, but seldom twice
+            found.costs = confirmed(
+                found.costs, summarize_reads(self.read_alone(setting, sampling.GLANCE) or [])
+            )
+        self._sample_costs, self._probed_thoroughly = found.costs, thorough
+        self.guards.allow_for(costs.opening_s + max(found.starts.values(), default=0))
+        return found
+
+    def look_across(self, setting: Setting, *, thorough: bool) -> None:
+        """Time single samples from all over the epoch, and project trials from them."""
+        stream = self.plan.workload.is_stream
+        self._glanced, self._probed_thoroughly = True, thorough
+        alone = self.read_alone(setting, sampling.STREAM if stream else sampling.GLANCE)
+        if alone and (costs := summarize_reads(alone)):
+            readers = sampling.reader_count(setting, costs) if thorough and not stream else 0
+            self.learn_costs(setting, alone[0], costs, readers, thorough=thorough)
+
     def raise_if_stopped(self) -> None:
-        _raise_if_stopped(self._runner.cut_short(self.deadline))
+        _raise_if_stopped(self._runner.cut_short())
 
     def forget_process(self) -> None:
         """Have the next job run in a process that has read nothing."""
-        self._runner.end_child()
+        self._runner.end_children()
 
     def run(self, job: Callable[[TrialContext], T]) -> T | Failure:
         """Run another job on the trials' route."""
-        result = self._runner.run(job, stall_s=self.plan.stall_s, deadline=self.deadline).result
+        result = self._runner.run(job, stall_s=self.plan.stall_s).result
         _raise_if_stopped(result)
         return result
 
@@ -134,27 +175,32 @@ class Study:
         }
         return to_frame(shared | trial.row() for trial in trials)
 
+    def _run_trial(self, setting: Setting, limits: WindowLimits) -> Outcome[Trace]:
+        ranks = self.plan.workload.ranks
+        meeting = Meeting(self._runner.scratch.path, ranks)
+        others = (partial(run_other_rank, setting, meeting, rank) for rank in range(1, ranks))
+        job = partial(run_trial, setting, limits, meeting=meeting if ranks > 1 else None)
+        return self._runner.run(job, *others, stall_s=self.plan.stall_s)
+
     def _probe_if_needed(self, setting: Setting, trace: Trace) -> None:
         """Look at the rest of the epoch, once, if a trial's window may be unlike it."""
-        if self.probed_thoroughly or not trace.window or self._runner.isolation == "none":
+        if self._probed_thoroughly or not trace.window or self._runner.isolation == "none":
             return
         stalls, stream = _shows_stalls(trace), trace.shape.stream
         if not stalls and (self._glanced or stream or setting.shuffle):
             return
-        self._glanced, self.probed_thoroughly = True, stalls
-        alone = self.read_alone(setting, sampling.STREAM if stream else sampling.GLANCE)
-        if not alone or not (costs := summarize_reads(alone)):
-            return
-        if len(costs.usual_s) > 1:  # a busy machine can fake a trend, but seldom twice
-            again = self.read_alone(setting, sampling.GLANCE) or []
-            costs = confirmed(costs, summarize_reads(again))
-        if stalls and not stream:
-            readers = setting.replace(num_workers=sampling.reader_count(setting, costs))
-            job = partial(sampling.read_together, readers, alone[0])
-            shared = summarize_reads(self.probe(job, 2 * sampling.THOROUGH.longest_s) or [])
-            if shared and not sampling.is_contention(alone[0], shared, partial(self.read_alone, setting)):
-                costs = shared
-        self.sample_costs = costs
+        self.look_across(setting, thorough=stalls)
+
+    def _workload_caveats(self, setting: Setting) -> Iterator[Caveat]:
+        workload, devices = self.plan.workload, machine.hardware().devices
+        if workload.ranks > 1 and workload.is_stream and not workload.is_share:
+            yield Caution.STREAM_IN_RANKS()
+        if workload.ranks > devices and {workload.device, workload.step_device} != {"cpu"}:
+            yield Caution.SHARED_DEVICE(ranks=workload.ranks, devices=devices)
+        if self.plan.step_facts.compiled_in_place and self._runner.isolation == "spawn":
+            yield Caution.COMPILE_DROPPED()
+        if replay := self.plan.workload.replay:
+            yield from replay.caveats(setting)
 
     def _would_hang(self, setting: Setting) -> Failure | None:
         """Skip settings with the start method, and at least the workers and batch size, of a timeout."""
@@ -172,44 +218,35 @@ class Study:
 @contextmanager
 def open_study(plan: Plan, stop: threading.Event | None = None) -> Iterator[Study]:
     """Open a study for the plan's budget. A stop or an interrupt ends the `with` block quietly."""
+    background.end()
     stop = stop or threading.Event()
     deadline = time.monotonic() + plan.budget_s
     workload = plan.workload
     pinned = any(plan.axes.get("pin_memory", [plan.base.pin_memory]))
     # A step may use the accelerator by itself, and its backward pass is not safe in a fork.
     accelerated = (
-        workload.device != "cpu"
-        or pinned
-        or (callable(workload.step) and bool(machine.hardware().accelerator))
+        workload.device != "cpu" or pinned or (not workload.stand_in and bool(machine.hardware().accelerator))
     )
     runner = Runner(
-        partial(TrialContext, workload),
+        partial(TrialContext, replace(workload, step=None)),
         workload.parts,
         plan.isolation,
+        step=workload.step,
+        keep_step=plan.step_facts.compiled,
         accelerated=accelerated,
         workers_exit_early=workload.is_stream,
+        ranks=workload.ranks,
+        patience_s=plan.stall_s,
+        deadline=deadline,
         stop=stop,
     )
     with (
-        _interrupt_sets(stop if plan.isolation != "none" else None),
+        stop_on_interrupt(stop),
         runner,
         suppress(StoppedError, KeyboardInterrupt),
+        stop_on_interrupt(stop, raises=plan.isolation == "none"),
     ):
         yield Study(plan, runner, deadline)
-
-
-@contextmanager
-def _interrupt_sets(stop: threading.Event | None) -> Iterator[None]:
-    """Turn an interrupt into a stop, so that it cannot come between starting a process and recording it."""
-    previous = signal.getsignal(signal.SIGINT)
-    if stop is None or not callable(previous) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *_: stop.set())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
 
 
 def _shows_stalls(trace: Trace) -> bool:

@@ -1,22 +1,23 @@
 """Measuring a grid of settings."""
 
 import inspect
+import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import astuple
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 import torch
 
 from dlkit.common.caveats import Caution
-from dlkit.common.progress import progress_bar
+from dlkit.common.progress import progress_callback
 from dlkit.common.setting import Setting
 from dlkit.results.columns import SETTING
+from dlkit.results.journal import Journal
+from dlkit.study.interrupts import stop_on_interrupt
 from dlkit.study.plan import Plan, make_plan
-from dlkit.study.study import OnProgress, Study, open_study
+from dlkit.study.study import Study, open_study
 from dlkit.study.trial import Trial
 
 DRIFT = 1.5  # in the first setting's speed over a sweep; a shared machine alone moves it by 1.3
@@ -35,6 +36,8 @@ def sweep(
     stall_s: float = 60,
     isolation: str = "auto",
     progress: bool = True,
+    ranks: int | None = None,
+    save_to: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """Measure DataLoader settings, each in a child process, and return one row a trial.
@@ -42,9 +45,10 @@ def sweep(
     A trial that fails is a row that says why. An interrupt returns the finished rows.
 
     Args:
-        data: A Dataset, a stream, a sequence, or a DataLoader whose own options are the base.
-        step: Your training step, given each batch on `device`, or the seconds that one takes.
-        device: "auto" is the accelerator if there is one, but the CPU on MPS.
+        data: A Dataset, a stream, a sequence, a table, or a DataLoader whose own options are the base.
+            Or a run from `watch`, for its first loader and its step.
+        step: Your training step, given each batch on `device`, the seconds that one takes, or a run.
+        device: "auto" is where the step's model is, or else the accelerator, but the CPU on MPS.
         count: The samples in each item, or a function of the item, where items are batches already.
         repeats: Interleaved trials of each setting.
         label: The `dataset` column.
@@ -53,6 +57,8 @@ def sweep(
         stall_s: The longest wait for one batch.
         isolation: "auto", "fork", "spawn", or "none" to measure inside this process.
         progress: Whether to show a progress bar.
+        ranks: Copies of the loader that run at once, as in distributed training. Left out, a run's or 1.
+        save_to: A CSV file that is whole after every trial. If the name is taken, a number is added.
         **options: DataLoader's keywords, and `torch_threads`. A list of `batch_size`, `num_workers`,
             `pin_memory`, `prefetch_factor`, `persistent_workers`, `in_order`, `multiprocessing_context`
             or `torch_threads` is an axis. With none of the first three, a small grid is used.
@@ -60,34 +66,36 @@ def sweep(
     grid = Sweep(make_plan(dict(locals())))
     if grid.plan.pin_warning:
         warnings.warn(grid.plan.pin_warning, stacklevel=2)
-    with progress_callback(progress, total=len(grid.pending), desc=grid.plan.label, unit="trial") as report:
-        return grid.run(on_progress=report)
+    journal, done, total = None if save_to is None else Journal(save_to), 0, len(grid.pending)
+
+    def keep(rows: pd.DataFrame) -> None:
+        nonlocal done
+        if journal:
+            journal.add(rows)
+        move(done := done + len(rows), total)
+
+    with (
+        stop_on_interrupt() as stop,
+        progress_callback(progress, total=total, desc=grid.plan.label, unit="trial") as move,
+    ):
+        results = grid.run(stop, keep)
+        move(len(results), total)
+        if journal:
+            journal.finish(results)
+        return results
 
 
 def plan_for(data: Any, **sweep_arguments: Any) -> Plan:
     """Check some of `sweep`'s arguments, with its defaults for the rest."""
+    if sweep_arguments.get("save_to") is not None:
+        raise TypeError("save_to applies to sweep alone. Here, pass the results to save_results afterwards.")
     call = inspect.signature(sweep).bind(data, **sweep_arguments)
     call.apply_defaults()
     return make_plan(call.arguments)
 
 
-@contextmanager
-def progress_callback(progress: bool, **bar_options: Any) -> Iterator[OnProgress | None]:
-    """Give a progress callback that moves one bar, or None if no bar is wanted."""
-    if not progress:
-        yield None
-        return
-    with progress_bar(mininterval=0, miniters=1, **bar_options) as bar:
-
-        def move(_rows: pd.DataFrame, done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield move
-
-
 class Sweep:
-    """A checked sweep that has not started. Trials that have a row in `known` are left out."""
+    """A checked sweep that has not started. Trials that worked in `known` are left out."""
 
     def __init__(self, plan: Plan, known: pd.DataFrame | None = None) -> None:
         self.plan = plan
@@ -97,25 +105,31 @@ class Sweep:
             (setting, repeat)
             for repeat in range(self.plan.repeats)
             for setting in (settings[::-1] if repeat % 2 else settings)
-            if (*astuple(setting), repeat) not in measured
+            if (*vars(setting).values(), repeat) not in measured
         ]
 
-    def run(self, stop: threading.Event | None = None, on_progress: OnProgress | None = None) -> pd.DataFrame:
-        """Run the pending trials and return their rows, or those finished before a stop."""
+    def run(self, stop: threading.Event, on_rows: Callable[[pd.DataFrame], None]) -> pd.DataFrame:
+        """Run the pending trials and return their final rows, or those finished before a stop.
+
+        `on_rows` is given the new rows after each trial that ran.
+        """
         trials: list[Trial] = []
-        with open_study(self.plan, stop) as study:
-            for setting, repeat in self.pending:
-                trials.append(study.measure(setting, repeat))
-                if on_progress and (trials[-1].status != "skipped" or len(trials) == len(self.pending)):
-                    on_progress(study.frame(trials), len(trials), len(self.pending))
-            _check_drift(study, trials)
-        return study.frame(map(study.updated, trials))
+        with stop_on_interrupt(stop):
+            with open_study(self.plan, stop) as study:
+                given = 0
+                for setting, repeat in self.pending:
+                    trials.append(study.measure(setting, repeat))
+                    if trials[-1].status != "skipped":
+                        on_rows(study.frame(trials[given:]))
+                        given = len(trials)
+                _check_drift(study, trials)
+            return study.frame(map(study.updated, trials))
 
     def _measured(self, known: pd.DataFrame | None) -> set[tuple[Any, ...]]:
         if known is None or known.empty:
             return set()
         context = self.plan.context
-        alike = (known[list(context)] == pd.Series(context)).all(axis=1) & (known["status"] != "skipped")
+        alike = (known[list(context)] == pd.Series(context)).all(axis=1) & (known["status"] == "ok")
         keys = known.loc[alike, [*SETTING, "repeat"]].itertuples(index=False)
         return {tuple(None if pd.isna(value) else value for value in key) for key in keys}
 

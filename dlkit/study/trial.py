@@ -12,6 +12,7 @@ from dlkit.common.setting import Setting
 from dlkit.process import machine
 from dlkit.process.meter import Cost
 from dlkit.study.context import TrialContext
+from dlkit.study.ranks import Lead, Meeting, follow
 from dlkit.timing.costs import SampleCosts
 from dlkit.timing.counting import counted, draw_s, length_of
 from dlkit.timing.metrics import Metrics, metrics
@@ -47,7 +48,8 @@ class Trial:
         """The relative standard error of the rate: that within the trial, and that between processes."""
         if not self.metrics or math.isinf(self.metrics.error):
             return None
-        busy = min(1.0, (self.cost.cpu_cores or 0) / min(self.setting.round_size, machine.usable_cores()))
+        processes = self.setting.round_size * (self.trace.shape.ranks if self.trace else 1)
+        busy = min(1.0, (self.cost.cpu_cores or 0) / min(processes, machine.usable_cores()))
         return math.hypot(self.metrics.error, WAITING_SPREAD, COMPUTING_SPREAD * busy)
 
     @property
@@ -72,45 +74,64 @@ class Trial:
         return measured | vars(self.setting) | outcome | {"samples_per_s_error": self.error}
 
 
-def run_trial(setting: Setting, limits: WindowLimits, context: TrialContext) -> Trace:
-    """Time the workload at one setting."""
+def run_trial(
+    setting: Setting, limits: WindowLimits, context: TrialContext, meeting: Meeting | None = None
+) -> Trace:
+    """Time the workload at one setting. With a `meeting`, as rank 0 of several."""
+    if meeting:
+        meeting.take_place(0, context)
+    loop, kind = _loop_at(setting, context)
+    lead = meeting and Lead(meeting)
+    trace = record_window(lead.joined(loop) if lead else loop, limits)
+    if lead:
+        lead.close()
+    if not trace:
+        raise JobError(
+            Failed.NO_FULL_BATCH(batch_size=setting.batch_size) if setting.drop_last else Failed.NO_BATCHES()
+        )
+    if context.workers and not context.workers.processes:
+        raise JobError(Failed.NO_WORKERS(loader=kind))
+    if not trace.samples_in(trace.window or range(len(trace))):
+        raise JobError(Failed.NO_SAMPLES())
+    return trace
+
+
+def run_other_rank(setting: Setting, meeting: Meeting, rank: int, context: TrialContext) -> None:
+    meeting.take_place(rank, context)
+    follow(meeting, _loop_at(setting, context)[0])
+
+
+def _loop_at(setting: Setting, context: TrialContext) -> tuple[Loop, str]:
+    """Return one rank's loop, and the name of its loader's class."""
     workload = context.workload
     plain = context.loader(setting)
     loader, count = counted(plain)
     if workload.count is not None:
         count = _as_function(workload.count)
     restarts = bool(setting.num_workers) and not setting.persistent_workers
-    shape = LoaderShape(setting.round_size, setting.backlog, restarts, workload.is_stream, length_of(plain))
-    trace = time_loop(
-        lambda: context.iterate(loader),
-        count,
-        shape,
-        limits,
-        context,
-        pinned=setting.pin_memory,
-        drawn=partial(draw_s, loader),
+    shape = LoaderShape(
+        workload.round_size(setting),
+        setting.backlog,
+        restarts,
+        workload.is_stream,
+        length_of(plain),
+        workload.ranks,
     )
-    if not trace:
-        raise JobError(
-            Failed.NO_FULL_BATCH(batch_size=setting.batch_size) if setting.drop_last else Failed.NO_BATCHES()
-        )
-    if context.workers and not context.workers.processes:
-        raise JobError(Failed.NO_WORKERS(loader=type(loader).__name__))
-    if not trace.samples_in(trace.window or range(len(trace))):
-        raise JobError(Failed.NO_SAMPLES())
-    return trace
+    start, drawn = partial(context.iterate, loader), partial(draw_s, loader)
+    return make_loop(start, count, shape, context, pinned=setting.pin_memory, drawn=drawn), type(
+        loader
+    ).__name__
 
 
-def time_loop(
+def make_loop(
     start: Callable[[], Iterable[Any]],
     count: Callable[[Any], int],
     shape: LoaderShape,
-    limits: WindowLimits,
     context: TrialContext,
     *,
     pinned: bool = False,
     drawn: Callable[[], float] = float,
-) -> Trace:
+) -> Loop:
     """Feed the batches of `start()` to the workload's device and step, and report the progress."""
     workload = context.workload
     workload.open_device()
@@ -128,10 +149,9 @@ def time_loop(
         context.checkpoint()
 
     works = workload.step is not None or workload.device != "cpu"
-    loop = Loop(
+    return Loop(
         start, count, shape, step if works else None, workload.synchronize, ready_times, on_batch, drawn
     )
-    return record_window(loop, limits)
 
 
 def _as_function(count: int | Callable[[Any], int]) -> Callable[[Any], int]:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
@@ -11,7 +12,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from dlkit.common import distributed
 from dlkit.common.setting import Setting
+from dlkit.study.frameworks import Origin
+from dlkit.timing.pace import Work
+from dlkit.watching.replay import Replay
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,26 @@ class Workload:
     step: Callable[[Any], object] | float | None = None
     device: str = "cpu"
     count: int | Callable[[Any], int] | None = None
+    step_device: str = "cpu"  # where the step's model is, if batches are not moved there
+    origin: Origin = field(default_factory=Origin)
+    ranks: int = 1
+    is_share: bool = False  # the data is that of one rank already
+
+    @property
+    def replay(self) -> Replay | None:
+        return self.step if isinstance(self.step, Replay) else None
+
+    @property
+    def stand_in(self) -> Work | None:
+        """The cost of a step that is only a length of time. None for a step that is the user's code."""
+        if self.replay:
+            return self.replay.work
+        return None if callable(self.step) else Work(float(self.step or 0))
+
+    @property
+    def usual_threads(self) -> int:
+        """The torch threads of a loop that sets none. torchrun gives each of several ranks one."""
+        return 1 if self.ranks > 1 and not distributed.is_launched() else torch.get_num_threads()
 
     @property
     def is_stream(self) -> bool:
@@ -31,11 +56,10 @@ class Workload:
 
     @property
     def parts(self) -> dict[str, Any]:
-        """The user's objects, by the names that the user knows them by."""
+        """The user's objects besides the step, by the names that the user knows them by."""
         return {
             "dataset": self.dataset,
             **self.options,
-            "step": self.step,
             "count": self.count,
             "loader": self.template,
         }
@@ -51,11 +75,17 @@ class Workload:
         """Whether the user's loader is a subclass that may change its batches."""
         return self.template is not None and type(self.template).__iter__ is not DataLoader.__iter__
 
+    def round_size(self, setting: Setting) -> int:
+        """Return the batches after which both the workers and the step are where they began."""
+        return math.lcm(setting.round_size, self.replay.cycle if self.replay else 1)
+
     def is_batched(self, setting: Setting) -> bool:
         """Say whether the loader gathers samples into batches, or passes items on as they are."""
         return setting.batch_size is not None or "batch_sampler" in self.options
 
-    def loader(self, setting: Setting, **overrides: Any) -> DataLoader[Any]:
+    def loader(
+        self, setting: Setting, make: Callable[..., DataLoader[Any]] = DataLoader, **overrides: Any
+    ) -> DataLoader[Any]:
         """Build the user's loader at `setting`. A subclass's constructor is never called."""
         keywords = {**self.options, **setting.keywords(), **overrides}
         if keywords.get("batch_sampler") is not None:
@@ -64,8 +94,8 @@ class Workload:
             keywords["shuffle"] = False
         if setting.num_workers == 0:
             keywords["timeout"] = 0
-        built = DataLoader(self.dataset, **keywords)
-        if self.template is None:
+        built = make(self.dataset, **keywords)
+        if self.template is None or make is not DataLoader:
             return built
         loader = copy.copy(self.template)
         vars(loader).update(vars(built))
@@ -91,8 +121,13 @@ class Workload:
 
     def synchronize(self) -> None:
         """Wait for the work queued on the device."""
-        if self.device != "cpu":
-            torch.accelerator.synchronize(self.device)
+        for device in {self.device, self.step_device} - {"cpu"}:
+            torch.accelerator.synchronize(device)
+
+
+def unchanged(batch: Any) -> Any:
+    """Serve as the collate function for items that are batches already."""
+    return batch
 
 
 def map_tensors(item: Any, change: Callable[[Any], Any]) -> Any:
@@ -117,6 +152,8 @@ def map_tensors(item: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _moved(device: str, pinned: bool, item: Any) -> Any:
+    if device.startswith("mps") and getattr(item, "dtype", None) is torch.float64:
+        return item  # MPS has no such type, so the step must convert it first
     try:
         moved = item.to(device, non_blocking=pinned)
     except TypeError:

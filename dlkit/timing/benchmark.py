@@ -127,7 +127,7 @@ def _true_counts(ds: Iterable[Any]) -> tuple[Iterable[Any], Callable[[Any], int]
 def _bar(trace: Trace, total: int | None) -> Iterator[None]:
     """Draw the progress from another thread, so that the timed one never does."""
     finished = threading.Event()
-    with progress_bar(total=total, unit="batch", mininterval=0) as bar:
+    with progress_bar(total=total, unit="batch", mininterval=0, leave=False) as bar:
 
         def draw() -> None:
             bar.update((trace.batches[-1] if trace else 0) - bar.n)

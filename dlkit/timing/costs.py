@@ -40,6 +40,7 @@ class SampleCosts:
     stream: bool = False  # each worker stalls after the same number of samples, and not at random
     opening_s: float = 0.0
     buffered: bool = False  # the opening fills a buffer, whose samples are free at the end
+    receive_s: float = 0.0  # for the loop to take a batch from a worker, if that was timed
 
     @property
     def uneven(self) -> bool:

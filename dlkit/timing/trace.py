@@ -19,6 +19,7 @@ class LoaderShape:
     restarts: bool = False  # workers are started anew in each epoch
     stream: bool = False
     length: int | None = None  # in batches; for a stream it is only what its `__len__` claims
+    ranks: int = 1  # loaders that meet at every batch; a row counts the samples of them all
 
 
 @dataclass

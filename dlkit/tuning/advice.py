@@ -1,7 +1,6 @@
 """What `tune` returns, and how it reads in a cell and in a terminal."""
 
 import math
-import textwrap
 from dataclasses import astuple
 from typing import Any
 
@@ -9,7 +8,7 @@ import pandas as pd
 from torch.utils.data import DataLoader
 
 from dlkit.common import cards
-from dlkit.common.cards import TEXT_WIDTH
+from dlkit.common.cards import Section
 from dlkit.common.caveats import Caution
 from dlkit.common.setting import AXES, OPTIONS, Setting
 from dlkit.common.words import durations, fill, number, plural, size
@@ -17,16 +16,10 @@ from dlkit.study.workload import Workload
 from dlkit.tuning.decision import CONFIDENCE, Speedup
 from dlkit.tuning.evidence import Evidence
 from dlkit.tuning.in_memory import Source, source_code
-from dlkit.tuning.snippet import Names, call_code
+from dlkit.tuning.snippet import Names, call_code, training_arguments, with_imports
 
 TENSORS_LEAD = 1.5  # TensorDataLoader comes first on the card if it gains this much over the best setting
-TRAINER_NAMES = {
-    "batch_size": "per_device_train_batch_size",
-    **{
-        name: f"dataloader_{name}"
-        for name in ("num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "drop_last")
-    },
-}
+STILL_WAITS = 0.2  # of the time
 
 
 class Advice:
@@ -59,79 +52,70 @@ class Advice:
         self.speedup, self.speedup_low, self.speedup_high = astuple(evidence.decision.speedup)
         self.epoch_s = evidence.after.seconds if evidence.per_epoch else math.nan
         self.caveats = [str(caveat) for caveat in evidence.caveats]
-        self.training_arguments: dict[str, Any] = {
-            keyword: getattr(setting, name)
-            for name, keyword in TRAINER_NAMES.items()
-            if name != "batch_size" or setting.batch_size
-        }
+        self.training_arguments = training_arguments(setting)
         self.results = results
 
     def loader(self) -> DataLoader[Any]:
         """Return your loader at the advised setting, with its class, sampler and collate function."""
         context = self.settings.get("multiprocessing_context")
-        return self._workload.loader(self._evidence.after.setting, multiprocessing_context=context)
+        setting, make = self._evidence.after.setting, self._workload.origin.loader_class
+        return self._workload.loader(setting, make, multiprocessing_context=context)
 
     @property
     def code(self) -> str:
         """The setting as code to paste."""
-        after = self._evidence.after.setting
-        threads = after.torch_threads if after.torch_threads != self._names.torch_threads else None
-        code = self._names.loader_code(self.settings, after, threads)
+        code = self._names.loader_code(self.settings, self._evidence.after.setting, self._changed_threads())
         repeating = [
             each.fields["names"] for each in self._evidence.caveats if each.code is Caution.SAME_DRAWS
         ]
         return code + "".join(f"\n# First reseed {names} in a worker_init_fn." for names in repeating)
 
     def __repr__(self) -> str:
-        blocks = []
-        for sentence, facts, caveats, code in self._sections():
-            blocks += [
-                textwrap.fill(sentence, TEXT_WIDTH),
-                "\n".join(f"  {name:<12}{value}" for name, value in facts),
-                "\n".join(textwrap.fill(f"- {each}", TEXT_WIDTH, subsequent_indent="  ") for each in caveats),
-                code,
-            ]
-        return "\n\n".join(filter(None, blocks))
+        return cards.sections_text(self._sections())
 
     def _repr_html_(self) -> str:
-        html = ""
-        for sentence, facts, caveats, code in self._sections():
-            html += cards.paragraph(sentence, "heading") if html else cards.headline(sentence)
-            html += cards.facts(facts) + cards.remarks(caveats) + (code and cards.code_block(code))
-        return cards.block(cards.cards(html))
+        return cards.sections_html(self._sections())
 
-    def _sections(self) -> list[tuple[str, list[tuple[str, str]], list[str], str]]:
-        """Return each part of the card: its sentence, figures, caveats and code."""
+    def _changed_threads(self) -> int | None:
+        return None if self.torch_threads == self._names.torch_threads else self.torch_threads
+
+    def _sections(self) -> list[Section]:
         evidence = self._evidence
         before, after = evidence.before, evidence.after
         code = "" if before.setting == after.setting else self.code
         mark = "Partial answer. " * evidence.partial
+        advice = Section(mark + self._sentence(), self._facts(), self.caveats, code)
         if evidence.tensor is None:
-            return [(mark + self._sentence(), self._facts(), self.caveats, code)]
+            return [advice, *self._next_step()]
         source, gain = evidence.tensor
         arguments = tensor_loader_code(source, after.setting, self._names.dataset)
-        lines = ["import dlkit", "", call_code(f"{self._names.target} = dlkit.TensorDataLoader", arguments)]
-        if after.setting.torch_threads != self._names.torch_threads:
-            lines[1:2] = ["import torch", "", f"torch.set_num_threads({after.setting.torch_threads})"]
+        call = call_code(f"{self._names.target} = dlkit.TensorDataLoader", arguments)
+        faster = with_imports(["import dlkit"], call, self._changed_threads())
         if gain.ratio < TENSORS_LEAD:
             offer = (
                 f"Your data is tensors in memory, and TensorDataLoader is faster still: {gain_text(gain)}."
             )
-            return [
-                (mark + self._sentence(), self._facts(), self.caveats, code),
-                (offer, [], [], "\n".join(lines)),
-            ]
+            return [advice, Section(offer, code=faster)]
         total = gain.ratio * (1 if math.isnan(self.speedup) else self.speedup)
         lead = (
             f"Use TensorDataLoader, as your data is tensors in memory: it runs {number(total)} times as fast."
         )
         facts = [self._pace([before.seconds, after.seconds / gain.ratio])]
         otherwise = fill("To stay with a DataLoader, {advice:lower}", {"advice": self._sentence()})
-        return [(mark + lead, facts, [], "\n".join(lines)), (otherwise, self._facts(), self.caveats, code)]
+        return [Section(mark + lead, facts, code=faster), advice._replace(sentence=otherwise)]
+
+    def _next_step(self) -> list[Section]:
+        """Point to `diagnose` if the loop waits even at the best setting. Without a step it always does."""
+        evidence, stepping = self._evidence, bool(self._workload.step)
+        if evidence.wait_fraction < STILL_WAITS or not (stepping or evidence.decision.verdict == "keep"):
+            return []
+        waits = f"The loop still waits for data {evidence.wait_fraction:.0%} of the time. " * stepping
+        return [Section(f"{waits}Settings cannot do more, so run dlkit.diagnose to look for the cause.")]
 
     def _sentence(self) -> str:
         evidence = self._evidence
-        verdict, change = evidence.decision.verdict, _change(evidence.before.setting, evidence.after.setting)
+        verdict = evidence.decision.verdict
+        change = _change(evidence.before.setting, evidence.after.setting, self._workload.ranks)
         what = "an epoch" if evidence.per_epoch else "the loop"
         times = f"{number(self.speedup)} times as fast"
         if verdict == "faster":
@@ -147,8 +131,10 @@ class Advice:
         if evidence.partial:
             return "Keep what you have for now: nothing was yet shown to be faster."
         if verdict == "noisy":
-            return "Too noisy to say, so keep what you have; try a larger budget_s or a quieter machine."
+            return "Too noisy to be sure of a gain, so keep what you have, or raise repeats and budget_s."
         codes = {caveat.code for caveat in evidence.caveats}
+        if Caution.FIX_FIRST in codes:
+            return "Fix the data first: every setting would fail on it in a whole epoch."
         if Caution.FROZEN_EPOCH in codes:
             return "No other setting is measurably faster, but check your persistent workers."
         if codes & {Caution.LEFT_OUT, Caution.WITHHELD, Caution.CACHE_KEPT}:
@@ -189,10 +175,12 @@ def gain_text(gain: Speedup) -> str:
     return f"{gain.ratio:.2f}x ({CONFIDENCE:.0%} interval {gain.low:.2f} to {gain.high:.2f})"
 
 
-def _change(before: Setting, after: Setting) -> str:
+def _change(before: Setting, after: Setting, ranks: int) -> str:
     """Say what differs, such as "4 persistent workers and 1 torch thread"."""
     kind = "persistent worker" if after.persistent_workers else "worker"
-    parts = [plural(after.num_workers, kind) if after.num_workers else "no workers"]
+    parts = [
+        plural(after.num_workers, kind) + " per rank" * (ranks > 1) if after.num_workers else "no workers"
+    ]
     if before.persistent_workers and after.num_workers and not after.persistent_workers:
         parts[0] += " that restart each epoch"
     if after.torch_threads != before.torch_threads:

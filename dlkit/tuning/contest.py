@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from dlkit.common.setting import Setting
 from dlkit.tuning import decision
@@ -14,6 +14,7 @@ from dlkit.tuning.planner import Planner, Result
 MOST_TRIED = 8  # settings that work
 OWN_SHARE = 0.2  # of the time left; if the user's own setting takes more, challengers go first
 FIRST_SHARE, LATER_SHARE = 0.7, 0.3  # the same for the first challenger, and for later ones
+STEADY, STEADY_ROUNDS = 0.04, 2  # where trials' errors are below this, a plain gain needs so many rounds
 TRYING_SHARE = 0.6  # of the time; the rest is for confirming
 
 # Takes a setting and the most batches to fetch, and returns None if the time ran out.
@@ -35,7 +36,6 @@ class Contest:
     tried: list[Result] = field(default_factory=list)
     confirming: list[Result] = field(default_factory=list)
     finalists: list[Setting] | None = None
-    clear: bool = False
 
     @property
     def planner(self) -> Planner:
@@ -92,6 +92,9 @@ class Contest:
         self.finalists = planner.finalists()
         running = [setting for setting in (self.own, *self.finalists) if setting in planner.measured]
         head_start = self._plain(planner)
+        steady = fmean([each.error for each in self.tried if each.setting in running] or [0]) < STEADY
+        projected = bool(planner.model.costs.stall_s)  # rounds would only repeat the probe's figures
+        looks = (STEADY_ROUNDS, *LOOKS) if head_start and (steady or projected) else LOOKS
         for number in range(1 + head_start, max(LOOKS[-1], self.least_rounds) + 1):
             if not running or sum(map(planner.trial_s, running)) > self.left_s():
                 return
@@ -102,10 +105,9 @@ class Contest:
             if any(each.metrics is None for each in self.confirming[-len(running) :]):
                 planner = self.planner
                 running = [setting for setting in running if setting in planner.measured]
-            if number >= self.least_rounds and (number in LOOKS or number > LOOKS[-1]):
+            if number >= self.least_rounds and (number in looks or number > LOOKS[-1]):
                 times, choice = self.times(planner), self.decision(planner)
-                self.clear = choice is None or decision.is_clear(times, choice)
-                if self.clear or choice is None:
+                if choice is None or decision.is_clear(times, choice, self.own, planner.model.predict):
                     return
                 out = decision.beaten(times) - {self.own, choice.setting}
                 running = [setting for setting in running if setting not in out]

@@ -18,7 +18,8 @@ MARGIN = 1.05  # a cheaper setting must be shown to be no slower than this
 NOISY = 1.15  # a gain this large that cannot be ruled out is worth another look
 # A gain this large in one round, or its square root over several, needs only the model's agreement.
 PLAIN_GAIN, PREDICTED_GAIN = 1.5, 1.2
-ROUGH = 0.07  # an epoch whose standard error is above this is worth another look
+ROUGH = 0.15  # an epoch or a gain whose standard error is above this is worth a second look
+PROVABLE = 2.5  # standard errors that a gain must be on course for at the last look, to be worth more rounds
 
 Times = Mapping[Setting, Sequence[float]]
 
@@ -98,13 +99,23 @@ def decide(
     return Decision(own, "noisy" if noisy else "keep", Speedup(1.0), rival)
 
 
-def is_clear(times: Times, decision: Decision) -> bool:
+def is_clear(times: Times, decision: Decision, own: Setting, predict: Callable[[Setting], float]) -> bool:
     """Say whether more rounds are unlikely to change the answer or its gain by much."""
-    chosen, gain = times[decision.setting], decision.speedup
-    rivals = [speedup(chosen, each) for setting, each in times.items() if setting != decision.setting]
-    no_better = all(rival.high < (NOISY if rival.ratio <= SAME else MARGIN) for rival in rivals)
-    rough = len(chosen) > 1 and statistics.stdev(map(math.log, chosen)) > ROUGH * math.sqrt(len(chosen))
-    return decision.verdict != "noisy" and no_better and not rough and not gain.high > NOISY**2 * gain.ratio
+    chosen = times[decision.setting]
+    for setting, other in times.items():
+        gain, spread = speedup(chosen, other), _spread(chosen, other)
+        if gain.ratio > TIED and math.log(gain.ratio) > PROVABLE * spread / math.sqrt(LOOKS[-1]):
+            return False
+        if gain.high > NOISY and predict(decision.setting) > PREDICTED_GAIN * predict(setting):
+            return False
+    spread = max(_spread(chosen, each) for each in (times.get(own, chosen), [1.0] * len(chosen)))
+    return len(chosen) >= LOOKS[1] or spread <= ROUGH * math.sqrt(len(chosen))
+
+
+def _spread(one: Sequence[float], two: Sequence[float]) -> float:
+    """Return the standard deviation of the logarithm of the ratio, from round to round."""
+    logs = [math.log(a / b) for a, b in zip(one, two, strict=False)]
+    return statistics.stdev(logs) if len(logs) > 1 else 0.0
 
 
 def _cheapest_tied(times: Times, expense: Callable[[Setting], Any]) -> Setting:

@@ -38,6 +38,7 @@ class Evidence:
     partial: bool
     per_epoch: bool = False
     tensor: tuple[Source, Speedup] | None = None  # TensorDataLoader's gain on top, where it has one
+    wait_fraction: float = 0.0  # at the advised setting, if no other setting promises more
 
 
 def gather_evidence(run: TuningRun) -> Evidence:
@@ -55,6 +56,9 @@ def gather_evidence(run: TuningRun) -> Evidence:
             raise RuntimeError(f"No setting could be measured. {run.trials[0].note}")
         side, why = Side(plan.own.replace()), Caution.NO_TIME() if run.finished else Caution.PARTIAL()
         return Evidence(Decision(side.setting, "keep", Speedup(1.0)), side, side, (why,), partial=True)
+    if bad := next((trial for trial in run.trials if Caution.BAD_DATA() in trial.caveats), None):
+        side, why = Side(plan.own.replace()), Caution.FIX_FIRST(why=bad.failure)
+        return Evidence(Decision(side.setting, "keep", Speedup(1.0)), side, side, (why,), partial=False)
 
     choice = _with_full_caches(run, planner, choice, times)
     trials = [trial for trial in run.trials if trial.setting in (run.own, choice.setting)]
@@ -73,14 +77,21 @@ def gather_evidence(run: TuningRun) -> Evidence:
     pinned = bool(plan.pin_warning) and plan.own.pin_memory
     own, advised = (replace(each, pin_memory=each.pin_memory or pinned) for each in (run.own, choice.setting))
     after_s = _seconds(run, planner, choice.setting, times[choice.setting])
+    doubts = tuple(_doubts(run, planner, choice, rounds))
+    waits = [t.metrics.wait_fraction for t in trials if t.metrics and t.setting == choice.setting]
+    exhausted = run.finished and not {each.code for each in doubts} & {
+        Caution.STILL_IMPROVING,
+        Caution.RIVAL_CUT_SHORT,
+    }
     return Evidence(
         replace(choice, setting=advised),
         before=Side(own, after_s * choice.speedup.ratio, _memory_mb(run, run.own)),
         after=Side(advised, after_s, _memory_mb(run, choice.setting)),
-        caveats=(*_doubts(run, planner, choice, rounds), *run.hazards.caveats(own, advised), *said),
+        caveats=(*doubts, *run.hazards.caveats(own, advised), *said),
         partial=not run.finished,
         per_epoch=planner.model.items is not None,
         tensor=_tensor_gain(run, planner, choice.setting, times[choice.setting]),
+        wait_fraction=median(waits) if waits and exhausted else 0.0,
     )
 
 
@@ -135,6 +146,8 @@ def _doubts(run: TuningRun, planner: Planner, choice: Decision, rounds: int) -> 
         yield Caution.PARTIAL()
     if plan.workload.template is None and "batch_size" not in plan.axes and chosen.batch_size:
         yield Caution.ASSUMED_BATCH(size=chosen.batch_size)
+    if plan.workload.ranks > 1:
+        yield Caution.PER_RANK(ranks=plan.workload.ranks)
     if plan.pin_warning:
         yield Caution.PIN_UNMEASURED(why=plan.pin_warning, kept=plan.own.pin_memory)
     if own_failure := next((t.failure for t in run.trials if t.setting == run.own and t.failure), None):
@@ -145,6 +158,10 @@ def _doubts(run: TuningRun, planner: Planner, choice: Decision, rounds: int) -> 
         yield Caution.OWN_PREDICTED()
     elif rounds == 1 and chosen != run.own and not own_failure:
         yield Caution.ONE_PAIR()
+    if plan.max_batches and any(
+        Caution.NO_WINDOW() in t.all_caveats for t in run.trials if t.setting != chosen
+    ):
+        yield Caution.RIVAL_CUT_SHORT()
     failed = [trial for trial in run.trials if trial.failure and trial.setting != run.own]
     if failed and (first := min(failed, key=lambda trial: trial.setting.num_workers)).failure:
         yield Caution.LEFT_OUT(what=f"num_workers={first.setting.num_workers}", why=first.failure)

@@ -9,13 +9,14 @@ from torch.utils.data import RandomSampler, Subset, TensorDataset, default_colla
 
 from dlkit.checks.state import epoch_state
 from dlkit.common.setting import Setting
+from dlkit.loading.table import Table
 from dlkit.loading.tensors import TensorDataLoader
 from dlkit.study.context import TrialContext
 from dlkit.study.probes import pick_keys
-from dlkit.study.trial import time_loop
+from dlkit.study.trial import make_loop
 from dlkit.timing.counting import rows_in
 from dlkit.timing.trace import LoaderShape, Trace
-from dlkit.timing.window import WindowLimits
+from dlkit.timing.window import WindowLimits, record_window
 
 READS = 8  # of each index, so that augmentation is unlikely to go unseen
 
@@ -35,7 +36,7 @@ def find_source(setting: Setting, context: TrialContext) -> Source | None:
     )
     if not every_row or loader.collate_fn is not default_collate or workload.overrides_iteration:
         return None
-    if type(dataset) in (TensorDataset, torch.Tensor, np.ndarray):
+    if type(dataset) in (TensorDataset, Table, torch.Tensor, np.ndarray):
         return ""
     if type(dataset) is Subset and type(dataset.dataset) is TensorDataset:
         return "[:]"
@@ -63,7 +64,7 @@ def time_tensor_loader(
     torch.set_num_threads(setting.torch_threads)
     rows = _resolve(source, context.workload.dataset)
     loader = TensorDataLoader(rows, setting.batch_size or 1, setting.shuffle, drop_last=setting.drop_last)
-    return time_loop(lambda: loader, rows_in, LoaderShape(length=len(loader)), limits, context)
+    return record_window(make_loop(lambda: loader, rows_in, LoaderShape(length=len(loader)), context), limits)
 
 
 def _resolve(source: Source, dataset: Any) -> Any:

@@ -10,6 +10,7 @@ from dlkit.timing.metrics import Metrics
 from dlkit.timing.pace import Pipeline, Work
 
 FORK_S, SPAWN_S = 0.008, 2.0  # to start one worker, before any start has been timed
+COLD_SHARE, COLD_S = 0.11, 2.0  # a new worker computes this much more slowly, for this long
 SPINNING = 1.5  # how much longer a step takes when its threads wait for a core that a worker holds
 
 
@@ -19,20 +20,19 @@ class Model:
 
     costs: SampleCosts
     steps: Mapping[int, Work]  # by torch threads
-    cores: int
+    cores: float  # for each rank
     size: int = 1
     step_grows: bool = False  # with the batch size
+    fetched: int = 1  # the batches that the loop fetches for each step
     collate_s: float = 0.0
     send_s: float = 0.0
-    receive_s: float = 0.0
     floor_s: float = 0.0  # the least time between samples that storage or a lock allows
     items: float | None = None  # in an epoch
-    starts: Mapping[int, float] = field(
-        default_factory=dict
-    )  # the seconds that so many workers took to start
+    starts: Mapping[int, float] = field(default_factory=dict)  # the seconds to start so many workers
+    ranks: int = 1
 
     @classmethod
-    def from_trial(cls, setting: Setting, found: Metrics, cpu_cores: float, cores: int) -> "Model":
+    def from_trial(cls, setting: Setting, found: Metrics, cpu_cores: float, cores: float) -> "Model":
         """Make do with one trial, for data that could not be probed."""
         size, step_s = setting.batch_size or 1, found.batch_s * (1 - found.wait_fraction)
         load_s = found.batch_s - step_s
@@ -70,13 +70,15 @@ class Model:
         step = self.steps[min(self.steps, key=lambda count: abs(math.log(count / threads)))]
         step_s, cpu_s = (seconds * scale**self.step_grows for seconds in (step.seconds, step.cpu_s))
         if not workers:
-            return Pipeline(setting, self.costs, Work(step_s, cpu_s), self.cores, self.collate_s * scale)
+            return Pipeline(
+                setting, self.costs, Work(step_s, cpu_s), self.cores, self.collate_s * scale, ranks=self.ranks
+            )
         packing_s = self.collate_s * scale + self.send_s
         load_cpu_s = self.size_at(setting) * self.costs.mean_s * self.costs.cpu_share + packing_s
         if cpu_s > 1.25 * step_s and threads + min(workers, load_cpu_s / step_s) > self.cores + 0.25:
             step_s, cpu_s = step_s * SPINNING, cpu_s * SPINNING
-        loop = Work(step_s + self.receive_s, cpu_s + self.receive_s)
-        return Pipeline(setting, self.costs, loop, self.cores, packing_s)
+        loop = Work(step_s + self.costs.receive_s, cpu_s + self.costs.receive_s)
+        return Pipeline(setting, self.costs, loop, self.cores, packing_s, self.fetched, self.ranks)
 
     def batch_s(self, setting: Setting) -> float:
         return max(
@@ -120,7 +122,8 @@ class Model:
             seconds = opening_s + max(batches * batch_s + loop_s, self.load_s(setting) + batches * loop_s)
         else:
             seconds = opening_s + batches * batch_s
-        return seconds + self.restart_s(setting)
+        cold_s = COLD_SHARE * self.costs.cpu_share * min(seconds, COLD_S) if self.restart_s(setting) else 0.0
+        return seconds + cold_s + self.restart_s(setting)
 
     def measured(self, setting: Setting, found: Metrics) -> float:
         """Return a trial's figure in the unit of `predict`."""

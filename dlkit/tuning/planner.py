@@ -136,7 +136,8 @@ class Planner:
         yield self._with_more_workers(best)
         # Where a trial fell far short of the model, a limit may be the cause, which fewer workers also reach.
         predicted = self._predicted[best]
-        reach = SAME * (lowest if lowest > CLOSE * predicted else predicted)
+        least = min(self._predicted[s] for s in self._candidates if _kind(s) == _kind(best))
+        reach = SAME * (lowest if lowest > CLOSE * predicted else least)
         cheaper = [
             s for s in open_ if self.expense(s)[:2] < self.expense(best)[:2] and self._predicted[s] <= reach
         ]
@@ -160,7 +161,9 @@ class Planner:
             return None
         if self.model.floor_s and self.measured[best] < CLOSE * self._predicted[best]:
             return None  # it has reached the limit that the probe met
-        waiting = result.metrics.wait_fraction - RECEIVING * self.model.receive_s / result.metrics.batch_s
+        waiting = (
+            result.metrics.wait_fraction - RECEIVING * self.model.costs.receive_s / result.metrics.batch_s
+        )
         more = [
             s
             for s in self._candidates

@@ -3,7 +3,7 @@
 import copy
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,14 +15,13 @@ import psutil
 import torch
 
 from dlkit.checks import state
-from dlkit.checks.readings import fetch
 from dlkit.common.setting import Setting
 from dlkit.process import machine
-from dlkit.study import probes, sampling
+from dlkit.study import copies, sampling
 from dlkit.study.context import TrialContext
 from dlkit.study.study import Study
 from dlkit.study.workload import map_tensors
-from dlkit.timing.costs import Reads, SampleCosts, confirmed, summarize_reads
+from dlkit.timing.costs import Reads, SampleCosts, summarize_reads
 from dlkit.timing.counting import length_of
 from dlkit.timing.pace import Work
 from dlkit.tuning.model import Model
@@ -33,8 +32,7 @@ LEAST_BUDGET_S = 6  # a smaller budget is better spent on trials than on reading
 KEPT_READS = 16
 STEP_S, THREADS_S = 0.1, 1.0  # for the step at one thread count, and at all the others together
 SAME_STEP = 1.05
-PARALLEL = 1.25  # a step whose CPU time is this many times its wall time uses several threads
-CACHE_FACTOR, CACHE_S = 2, 2e-4  # a second read that is quicker by both of these came from a cache
+PARALLEL = 0.15  # a step uses several threads if the others work for this share of its time
 
 
 @dataclass
@@ -66,7 +64,8 @@ class Probe:
 
 def run_probe(study: Study, setting: Setting, threads: Sequence[int], most_workers: int) -> Probe | None:
     """Time samples alone and in several workers, the parts of a handover, and the step."""
-    stream = study.plan.workload.is_stream
+    workload = study.plan.workload
+    stream = workload.is_stream
     limits = replace(sampling.STREAM, longest_s=STREAM_SHARE * study.plan.budget_s) if stream else ALONE
     limits = replace(limits, seconds=min(limits.seconds, limits.longest_s))
     found = study.probe(partial(_look_alone, setting, limits, threads), min(study.plan.stall_s, 15))
@@ -74,51 +73,33 @@ def run_probe(study: Study, setting: Setting, threads: Sequence[int], most_worke
         return None
     alone, steps = found
     cached = None
-    if alone.repeated:  # the system's cache outlives a process, and the dataset's own does not
-        study.forget_process()
-        again_s = study.probe(partial(_read_again, setting, alone.repeated), ALONE.longest_s)
-        if again_s and _is_cached(again_s / alone.reads.each, alone.cached_s):
-            cached = SampleCosts((alone.cached_s,), cpu_share=1.0, batch=costs.batch)
+    if alone.repeated and copies.dies_with_process(study, setting, alone.repeated, alone.cached_s):
+        cached = SampleCosts((alone.cached_s,), cpu_share=1.0, batch=costs.batch)
 
-    readers, floor_s, starts = 1, 0.0, {}
-    if (
-        not stream
-        and most_workers
-        and study.plan.budget_s > LEAST_BUDGET_S
-        and not (cached and not setting.num_workers)
-    ):
-        readers = min(most_workers, sampling.reader_count(setting, costs))
-        job = partial(_look_together, setting.replace(num_workers=readers), alone.reads)
-        if together := study.probe(job, 2 * sampling.THOROUGH.longest_s):
-            reads, starts[readers] = together
-            shared = summarize_reads(reads) or costs
-            if sampling.is_contention(alone.reads, shared, partial(study.read_alone, setting)):
-                floor_s = shared.mean_s / readers
-            else:
-                costs = shared
-    if len(costs.usual_s) > 1:
-        costs = confirmed(costs, summarize_reads(study.read_alone(setting, sampling.GLANCE) or []))
-    study.sample_costs, study.probed_thoroughly = costs, True
-    study.guards.allow_for(costs.opening_s + max(starts.values(), default=0))
+    worthwhile = not stream and study.plan.budget_s > LEAST_BUDGET_S and (setting.num_workers or not cached)
+    readers = min(most_workers, sampling.reader_count(setting, costs)) if worthwhile else 0
+    costs = replace(costs, receive_s=alone.receive.seconds)
+    sampled = study.learn_costs(setting, alone.reads, costs, readers, thorough=True)
     model = Model(
-        costs,
+        sampled.costs,
         steps,
-        machine.usable_cores(),
+        machine.usable_cores() / workload.ranks,
+        ranks=workload.ranks,
         size=setting.batch_size or costs.batch,
-        step_grows=callable(study.plan.workload.step),
+        step_grows=not workload.stand_in,
+        fetched=workload.replay.fetched if workload.replay else 1,
         collate_s=alone.collate.seconds,
         send_s=alone.send.seconds,
-        receive_s=alone.receive.seconds,
-        floor_s=floor_s,
+        floor_s=sampled.floor_s * workload.ranks,
         items=alone.items,
-        starts=starts,
+        starts=sampled.starts,
     )
     return Probe(model, alone, readers, cached)
 
 
 def repeated_generators(study: Study, setting: Setting) -> list[str] | None:
     """Name the generators that give two workers the same numbers. None means that it could not be seen."""
-    found = study.probe(partial(_watch_workers, setting.replace(num_workers=2)), 2 * state.WATCH_S)
+    found = copies.watch_draws(study, setting.replace(num_workers=2))
     return None if found is None else state.repeated_generators(found)
 
 
@@ -145,9 +126,9 @@ def _look_alone(
         samples = [sample for _, own, _ in kept if type(own) is list for sample in own]
         if kept and not state.has_small_cache(dataset, len(reads.seconds), length_of(dataset) or 0):
             keys = [own for own, _, _ in kept]
-            alone.cached_s = _read_again(setting, keys, context) / reads.each
+            alone.cached_s = copies.read_again(setting, keys, context) / reads.each
             first_s = statistics.median(seconds for _, _, seconds in kept) / reads.each
-            alone.repeated = keys if _is_cached(first_s, alone.cached_s) else []
+            alone.repeated = keys if copies.is_cached(first_s, alone.cached_s) else []
     alone.own_generators = len(state.generators(context.workload.sample_makers)) > len(
         state.GLOBAL_GENERATORS
     )
@@ -196,8 +177,8 @@ def _time_steps(
 ) -> dict[int, Work]:
     """Time the step with the user's thread count and, if it uses several threads, with the others."""
     workload = context.workload
-    if workload.device == "cpu" and not callable(workload.step):
-        return {setting.torch_threads: Work(float(workload.step or 0))}
+    if workload.stand_in and (workload.device == "cpu" or workload.replay):
+        return {setting.torch_threads: workload.stand_in}
     workload.open_device()
 
     def step() -> None:
@@ -207,12 +188,15 @@ def _time_steps(
 
     torch.set_num_threads(setting.torch_threads)
     step()
+    started, others_s = time.perf_counter(), time.process_time() - time.thread_time()
     steps = {setting.torch_threads: (own := _timed(step, STEP_S))}
+    # Total CPU time would not show it while a new process's threads still share one core.
+    parallel = time.process_time() - time.thread_time() - others_s > PARALLEL * (
+        time.perf_counter() - started
+    )
     deadline = time.perf_counter() + THREADS_S
     for count in sorted(set(threads) - set(steps), key=lambda count: (count > 1, -count)):
-        if time.perf_counter() > deadline or (
-            setting.torch_threads > 1 and own.cpu_s < PARALLEL * own.seconds
-        ):
+        if time.perf_counter() > deadline or (setting.torch_threads > 1 and not parallel):
             break
         torch.set_num_threads(count)
         work = _timed(step, STEP_S)
@@ -231,47 +215,3 @@ def _timed(function: Callable[[], Any], seconds: float) -> Work:
         walls.append(time.perf_counter() - started)
     usual_s = statistics.median_low(walls) if len(walls) > 4 else min(walls)
     return Work(usual_s, usual_s * (time.process_time() - cpu_s) / sum(walls))
-
-
-def _read_again(setting: Setting, keys: list[Any], context: TrialContext) -> float:
-    """Return the median seconds for one of these reads."""
-    dataset, seconds = context.workload.dataset, []
-    for own in keys:
-        started = time.perf_counter()
-        _ = fetch(dataset, own) if context.workload.is_batched(setting) else dataset[own[0]]
-        seconds.append(time.perf_counter() - started)
-        if len(seconds) > 1 and sum(seconds[1:]) > STEP_S:
-            break
-    return statistics.median_low(seconds)
-
-
-def _is_cached(first_s: float, again_s: float) -> bool:
-    return first_s > max(CACHE_FACTOR * again_s, again_s + CACHE_S)
-
-
-def _look_together(setting: Setting, alone: Reads, context: TrialContext) -> tuple[list[Reads], float]:
-    started = time.perf_counter_ns()
-    reads = sampling.read_together(setting, alone, context)
-    return reads, (max(context.workers.status.ready if context.workers else [started]) - started) / 1e9
-
-
-def _watch_workers(setting: Setting, context: TrialContext) -> list[state.Draws]:
-    workload = context.workload
-    collate, batched = workload.options.get("collate_fn"), workload.is_batched(setting)
-    keys = [] if workload.is_stream else probes.pick_keys(context.loader(setting.replace(num_workers=0)))[0]
-    return probes.in_workers(setting, partial(_watch, keys, batched, collate), context)[0]
-
-
-def _watch(keys: list[Any], batched: bool, collate: Any, dataset: Any) -> state.Draws:
-    def reads() -> Iterator[None]:
-        # Each worker has keys of its own, so that seeding from the index is not taken for repetition.
-        info: Any = torch.utils.data.get_worker_info()
-        own = cycle(keys[info.id :: 2] or keys)
-        samples = ((fetch(dataset, [key]) if batched else dataset[key]) for key in own)
-        with suppress(Exception):  # a trial will report the error
-            for sample in samples if keys else ([item] if batched else item for item in dataset):
-                if collate:
-                    collate(sample)
-                yield
-
-    return state.watch_draws({"dataset": dataset, "collate_fn": collate}, reads())

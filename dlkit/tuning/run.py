@@ -10,11 +10,12 @@ from typing import Any
 from dlkit.checks import state
 from dlkit.common.caveats import Caution, Caveat
 from dlkit.common.failures import Failed, Failure
+from dlkit.common.progress import OnProgress
 from dlkit.common.setting import Setting
 from dlkit.process import machine
 from dlkit.results.ties import UNKNOWN_ERROR
 from dlkit.study.probes import Survey
-from dlkit.study.study import OnProgress, Study
+from dlkit.study.study import Study
 from dlkit.study.trial import Trial
 from dlkit.timing.costs import SampleCosts
 from dlkit.timing.metrics import Metrics, metrics
@@ -74,8 +75,9 @@ class TuningRun:
         survey = study.guards.survey
         self.hazards.stream_seen_whole = isinstance(survey, Survey) and survey.reading.ended
         self.hazards.generators = self._repeated_generators() if most_workers else []
-        source = study.guards.probe(partial(in_memory.find_source, base))
-        self.source = None if isinstance(source, Failure) else source
+        if study.plan.workload.ranks == 1:  # TensorDataLoader takes no sampler
+            source = study.guards.probe(partial(in_memory.find_source, base))
+            self.source = None if isinstance(source, Failure) else source
         self.contest = Contest(
             self.probe.model if self.probe else self._model_from(first),
             self.own,
@@ -99,7 +101,7 @@ class TuningRun:
         done, total = math.ceil(time.monotonic() - self._started), max(2, math.ceil(self._budget_s))
         done, total = (done, done) if self.finished else (min(done, total - 1), total)
         if self._on_progress:
-            self._on_progress(self.study.frame(self.trials), done, total)
+            self._on_progress(done, total)
 
     def _left_s(self) -> float:
         return self.study.deadline - time.monotonic()
@@ -107,12 +109,15 @@ class TuningRun:
     def _candidates(self) -> list[Setting]:
         free = {name: self.choices[name] for name in self.free}
         choices = self.choices | self.hazards.narrowed(self.own, free)
-        if self.probe and self.probe.model.costs.stall_s and "prefetch_factor" in free:
+        bursts = self.probe and (self.probe.model.costs.stall_s or self.probe.model.fetched > 1)
+        if bursts and "prefetch_factor" in free:
             choices["prefetch_factor"] = sorted({*free["prefetch_factor"], *DEEP_PREFETCH})
         if self.probe and len(self.probe.model.steps) == 1 and "torch_threads" in free:
             choices["torch_threads"] = list(self.probe.model.steps)  # the step does not use several threads
         survey, base = self.study.guards.survey, self.study.plan.base
-        room = Room(survey if isinstance(survey, Survey) else None, self.probe)
+        room = Room(
+            survey if isinstance(survey, Survey) else None, self.probe, self.study.plan.workload.ranks
+        )
         fitting: list[Setting] = []
         for setting in grid(base, choices):
             (fitting if room.fits(setting) else self.too_large).append(setting)
@@ -125,7 +130,7 @@ class TuningRun:
         return list(dict.fromkeys([*given, *fitting]))
 
     def _model_from(self, first: list[Result]) -> Model:
-        cores = machine.usable_cores()
+        cores = machine.usable_cores() / self.study.plan.workload.ranks
         if first and first[0].metrics:
             return Model.from_trial(self.own, first[0].metrics, first[0].cpu_cores, cores)
         return Model(SampleCosts((UNKNOWN_SAMPLE_S,), cpu_share=1.0), {self.own.torch_threads: Work()}, cores)
@@ -143,6 +148,8 @@ class TuningRun:
         return probe.repeated_generators(self.study, self.study.plan.base)
 
     def _measure(self, setting: Setting, most_batches: int | None) -> Result | None:
+        if most_batches and (size := self.study.plan.workload.round_size(setting)) > setting.round_size:
+            most_batches = size * (1 + math.ceil((most_batches - setting.round_size) / size))
         most_batches = min(filter(None, (most_batches, self.study.plan.max_batches)), default=None)
         repeat = sum(each.setting == setting for each in self.trials)
         # Data that stalls gets a deep queue, and the projection allows for what is in it.
@@ -154,7 +161,12 @@ class TuningRun:
         self.trials.append(trial)
         self.report_progress()
         found = trial.metrics if trial.status == "ok" and not self._withholds(setting) else None
-        return Result(setting, found, trial.cost.cpu_cores or 0, trial.error or UNKNOWN_ERROR)
+        return Result(
+            setting,
+            found,
+            (trial.cost.cpu_cores or 0) / self.study.plan.workload.ranks,
+            trial.error or UNKNOWN_ERROR,
+        )
 
     def _withholds(self, setting: Setting) -> bool:
         """Refuse a stream's new worker count if its data could not be checked, and may well be repeated."""

@@ -70,11 +70,12 @@ class Hazards:
 
 
 class Room:
-    """Says whether a setting leaves training enough memory and open files."""
+    """Says whether a setting, in every rank, leaves training enough memory and open files."""
 
-    def __init__(self, survey: Survey | None, probe: Probe | None) -> None:
+    def __init__(self, survey: Survey | None, probe: Probe | None, ranks: int) -> None:
         self._survey, self._alone = survey, probe.alone if probe else None
-        self._memory, self._shared = machine.free_memory(), machine.free_shared_memory()
+        shared = machine.free_shared_memory()
+        self._memory, self._shared = machine.free_memory() / ranks, shared and shared / ranks
         self._files = sys.maxsize
         if sys.platform == "linux":  # elsewhere, shared tensors hold no open file
             import resource

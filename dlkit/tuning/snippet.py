@@ -6,13 +6,23 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.utils.data import RandomSampler, default_collate, default_convert
 
-from dlkit.common.setting import OPTIONS, Setting
+from dlkit.common.setting import AXES, OPTIONS, Setting
+from dlkit.loading.files import is_frame, is_table
+from dlkit.study.frameworks import framework_of
 from dlkit.study.workload import Workload
+from dlkit.watching.watch import Watch
 
 WIDTH = 72
+_STATEFUL = "torchdata.stateful_dataloader.StatefulDataLoader"
+TRAINER_NAMES = {
+    "batch_size": "per_device_train_batch_size",
+    **{
+        name: f"dataloader_{name}"
+        for name in ("num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "drop_last")
+    },
+}
 
 
 class _Code(str):
@@ -35,6 +45,7 @@ def loader_code(
     torch_threads: int | None = None,
     dataset: str = NO_DATASET,
     target: str = "loader",
+    home: str = "torch.utils.data.DataLoader",
 ) -> str:
     """Write a DataLoader call on the expression `dataset`, leaving out the keywords at their defaults."""
     shown = ("batch_size", "num_workers")
@@ -44,12 +55,27 @@ def loader_code(
         for name, value in settings.items()
         if name not in usual or value not in (None, usual[name])
     ]
-    lines = ["from torch.utils.data import DataLoader", ""]
+    module, _, kind = home.rpartition(".")
+    imports = ["import dlkit"] * dataset.startswith("dlkit.") + [f"from {module} import {kind}"] * bool(
+        module
+    )
+    return with_imports(imports, call_code(f"{target} = {kind}", [dataset, *parts]), torch_threads)
+
+
+def with_imports(imports: list[str], code: str, torch_threads: int | None) -> str:
+    """Put imports before some code and, if there is a thread count, the call that sets it."""
     if torch_threads is not None:
-        lines = ["import torch", *lines, f"torch.set_num_threads({torch_threads})"]
-    if dataset.startswith("dlkit."):
-        lines.insert(0, "import dlkit")
-    return "\n".join([*lines, call_code(f"{target} = DataLoader", [dataset, *parts])])
+        imports, code = ["import torch", *imports], f"torch.set_num_threads({torch_threads})\n{code}"
+    return "\n".join([*sorted(imports, key=lambda line: (line.startswith("from"), line)), "", code]).lstrip()
+
+
+def training_arguments(setting: Setting) -> dict[str, Any]:
+    """Return a setting as keywords of `transformers.TrainingArguments`."""
+    return {
+        keyword: getattr(setting, name)
+        for name, keyword in TRAINER_NAMES.items()
+        if name != "batch_size" or setting.batch_size
+    }
 
 
 def call_code(head: str, parts: list[str]) -> str:
@@ -61,11 +87,15 @@ def call_code(head: str, parts: list[str]) -> str:
 class Names:
     """How the caller's code refers to its loader and that loader's parts, so that a snippet runs there."""
 
-    def __init__(self, data: Any, workload: Workload, path: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, data: Any, workload: Workload, path: Any = None) -> None:
         """`path` is what the data was opened from, if the caller gave that and not the data."""
-        own = _variable(data) if workload.template is not None else None
+        if isinstance(data, Watch):
+            data = data.session.loader_of(data.session.ranked()[0])
+        own = _variable(data) if workload.template is not None and data is not None else None
+        self._origin = workload.origin
+        self._unshared = workload.ranks > 1 and not (workload.is_stream or workload.is_share)
         self.target = own or "loader"
-        self.torch_threads = torch.get_num_threads()
+        self.torch_threads = workload.usual_threads
         self._subclass = type(workload.template).__name__ if workload.overrides_iteration else ""
 
         def refer(name: str, value: Any) -> _Code:
@@ -74,17 +104,52 @@ class Names:
             return _Code(_variable(value) or blank(name))
 
         self.dataset = refer("dataset", workload.dataset)
-        if path is not None:
-            self.dataset = _Code(f"dlkit.open_dataset({_variable(path) or repr(os.fspath(path))})")
+        if (path := data if is_table(data) else path) is not None:
+            written = blank("frame") if is_frame(path) else repr(os.fspath(path))
+            self.dataset = _Code(f"dlkit.open_dataset({_variable(path) or written})")
         self._options = {
             name: value if isinstance(value, (int, float, str)) else refer(name, value)
             for name, value in workload.options.items()
             if not _is_default(value, workload.dataset)
+            and not (name == "worker_init_fn" and framework_of(value))
         }
 
     def loader_code(self, settings: Mapping[str, object], setting: Setting, torch_threads: int | None) -> str:
         """Write the call that rebuilds the caller's loader with `settings`."""
-        options = {n: value for n, value in self._options.items() if n != "timeout" or setting.num_workers}
+        if self._origin.trainer:
+            parts = [f"{name}={value!r}" for name, value in training_arguments(setting).items()]
+            call = call_code("args = TrainingArguments", [*parts, "# and your other arguments"])
+            code = call.replace("arguments,", "arguments")
+            return with_imports(["from transformers import TrainingArguments"], code, torch_threads)
+        return self._call(settings, setting, torch_threads, self.dataset, self._options)
+
+    def changed_loader(self, setting: Setting, dataset: str | None = None, **changes: str) -> str:
+        """Write the caller's loader at `setting`, with some keywords replaced by code. It has no imports."""
+        options = {n: v for n, v in self._options.items() if n != "batch_sampler" or "sampler" not in changes}
+        options |= {name: _Code(code) for name, code in changes.items()}
+        settings = {name: value for name, value in setting.keywords().items() if name in AXES}
+        code = self._call(settings, setting, None, dataset or self.dataset, options)
+        return code.replace("from torch.utils.data import DataLoader\n\n", "")
+
+    def sampler(self, setting: Setting) -> str:
+        """Write the caller's sampler, or a random one. With `drop_last`, that one chooses what to drop."""
+        size = setting.batch_size
+        whole = f", num_samples=len({self.dataset}) // {size} * {size}" * setting.drop_last
+        return str(self._options.get("sampler") or f"RandomSampler({self.dataset}{whole})")
+
+    def collate(self, workload: Workload, setting: Setting) -> str:
+        default = "default_collate" if workload.is_batched(setting) else "default_convert"
+        return str(self._options.get("collate_fn", default))
+
+    def _call(
+        self,
+        settings: Mapping[str, object],
+        setting: Setting,
+        torch_threads: int | None,
+        dataset: str,
+        options: Mapping[str, object],
+    ) -> str:
+        options = {n: value for n, value in options.items() if n != "timeout" or setting.num_workers}
         if "batch_sampler" not in options:
             options |= {
                 "shuffle": setting.shuffle and "sampler" not in options,
@@ -92,9 +157,19 @@ class Names:
             }
         else:
             settings = {name: value for name, value in settings.items() if name != "batch_size"}
-        code = loader_code({**settings, **options}, torch_threads, self.dataset, self.target)
+        stateful = self._origin.stateful
+        home = "torch.utils.data.DataLoader" if stateful is None else _STATEFUL
+        keywords = {**settings, **options, **(stateful or {})}
+        code = loader_code(keywords, torch_threads, dataset, self.target, self._subclass or home)
+        if (
+            self._unshared
+            and not self._origin.prepared
+            and options.keys().isdisjoint({"sampler", "batch_sampler"})
+        ):
+            code += f"\n# In each rank, add sampler=DistributedSampler({dataset}), and leave out shuffle."
+        code += "\n# Then pass it to accelerator.prepare, as before." * self._origin.prepared
         return code + (
-            f"\n# {self._subclass} changes its batches, so give it these keywords instead."
+            f"\n# {self._subclass} changes its batches, so keep it, with any arguments of its own."
             * bool(self._subclass)
         )
 

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from dlkit.common import arguments
+from dlkit.common.progress import OnProgress, progress_callback
 from dlkit.process import machine
-from dlkit.study.study import OnProgress, open_study
-from dlkit.study.sweep import plan_for, progress_callback
+from dlkit.study.interrupts import stop_on_interrupt
+from dlkit.study.study import open_study
+from dlkit.study.sweep import plan_for
 from dlkit.tuning.advice import Advice
 from dlkit.tuning.choices import default_choices
 from dlkit.tuning.evidence import gather_evidence
@@ -56,9 +58,8 @@ class Tuning:
             )
             plan = replace(plan, own=replace(base, pin_memory=base.pin_memory or bool(plan.pin_warning)))
         pinning = plan.workload.device != "cpu" and not machine.hardware().pin_problem
-        choices = default_choices(
-            base, machine.usable_cores(), pinning=pinning, stepping=callable(plan.workload.step)
-        )
+        cores = math.ceil(machine.usable_cores() / plan.workload.ranks)
+        choices = default_choices(base, cores, pinning=pinning, stepping=not plan.workload.stand_in)
         self._choices = choices | given
         self._free = [name for name in choices if name not in given]
         pins = [*self._choices["pin_memory"], plan.own.pin_memory and not plan.pin_warning]
@@ -68,8 +69,9 @@ class Tuning:
 
     def run(self, stop: threading.Event | None = None, on_progress: OnProgress | None = None) -> Advice:
         """Probe, predict, confirm, and advise."""
-        with open_study(self._plan, stop) as study:
-            run = TuningRun(study, self._choices, self._free, on_progress, self._budget_s)
-            run.run()
-        run.report_progress()
-        return Advice(gather_evidence(run), self._plan.workload, self._names, study.frame(run.trials))
+        with stop_on_interrupt(stop) as stop:
+            with open_study(self._plan, stop) as study:
+                run = TuningRun(study, self._choices, self._free, on_progress, self._budget_s)
+                run.run()
+            run.report_progress()
+            return Advice(gather_evidence(run), self._plan.workload, self._names, study.frame(run.trials))

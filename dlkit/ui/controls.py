@@ -6,9 +6,8 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 
+from dlkit.plot.charts import CHARTS
 from dlkit.plot.metrics import METRICS
-
-VIEWS = ("Overview", "Batch size", "Workers", "Pin memory", "Heatmap", "Table")
 
 _BOTH = (False, True)
 _SWITCH = {"Off": (False,), "On": (True,), "Both": _BOTH}
@@ -23,6 +22,7 @@ _RARER: dict[str, tuple[str, dict[str, Any]]] = {
     "shuffle": ("Shuffle", {"Off": False, "On": True}),
     "budget_s": ("Time limit", {"10 s": 10, "30 s": 30, "2 min": 120, "10 min": 600}),
 }
+_DEFAULT = "Default"  # a menu whose value is None shows nothing
 _LABEL = {"description_width": "82px"}
 
 
@@ -36,10 +36,9 @@ class Range:
             description=description,
             options=self._values if ends else ["none"],
             value=(min(ends), max(ends)) if ends else ("none", "none"),
-            disabled=len(self._values) < 2,
             continuous_update=False,
-            style=_LABEL,
-            layout={"flex": "1 1 300px", "width": "auto"},
+            style=_LABEL if len(description) < 12 else {"description_width": "initial"},
+            layout={"flex": "1 1 380px", "width": "auto", "min_width": "0"},
         )
 
     @property
@@ -47,10 +46,18 @@ class Range:
         low, high = self.widget.index
         return self._values[low : high + 1]
 
+    def cover(self, column: "pd.Series[int]") -> None:
+        """Widen the range to take in these values."""
+        if self._values:
+            ends = [*self.chosen, *column.dropna().tolist()]
+            self._values = sorted({*self._values, *ends})
+            self.widget.options = self._values
+            self.widget.value = (min(ends), max(ends))
+
     def admits(self, column: "pd.Series[int]") -> "pd.Series[bool]":
         if not self._values:
             return pd.Series(True, index=column.index)
-        return column.between(self.chosen[0], self.chosen[-1]).fillna(True).astype(bool)
+        return column.between(*self.widget.value).fillna(True).astype(bool)
 
 
 class Controls:
@@ -68,20 +75,27 @@ class Controls:
         self.batch_size, self.num_workers = batch_size, num_workers
         self.pin_memory = _dropdown("Pin memory", _SWITCH, value=tuple(sorted(pinning)))
         if pin_problem:
-            self.pin_memory = _dropdown("Pin memory", {pin_problem: tuple(pinning)}, disabled=True)
+            self.pin_memory = _dropdown("Pin memory", {pin_problem: tuple(pinning)})
         self.dataset, self.machine = _picker("Dataset", datasets), _picker("Machine", machines)
-        self.view = _dropdown("View", {view: view for view in VIEWS})
-        self.metric = _dropdown("Metric", {metric.axis_title: name for name, metric in METRICS.items()})
+        self.view = _dropdown("View", {view: view for view in (*CHARTS, "Table")}, flex="1 1 190px")
+        self.metric = _dropdown(
+            "Metric", {metric.axis_title: name for name, metric in METRICS.items()}, flex="1 1 250px"
+        )
         self.rarer = {
-            name: _dropdown(label, {"Default": None, **choices}, style={"description_width": "125px"})
+            name: _dropdown(label, {_DEFAULT: _DEFAULT, **choices}, style={"description_width": "125px"})
             for name, (label, choices) in _RARER.items()
         }
 
-    def observe(self, changed: Callable[[], None]) -> None:
-        sliders = (self.batch_size.widget, self.num_workers.widget)
-        menus = (self.pin_memory, self.dataset, self.machine, self.view, self.metric, *self.rarer.values())
-        for widget in (*sliders, *menus):
-            widget.observe(lambda _: changed(), "value")
+    def observe(self, choice_changed: Callable[[], None], view_changed: Callable[[], None]) -> None:
+        for widget in self._choosing_settings():
+            widget.observe(lambda _: choice_changed(), "value")
+        for widget in (self.dataset, self.machine, self.view, self.metric):
+            widget.observe(lambda _: view_changed(), "value")
+
+    def lock(self, *, locked: bool) -> None:
+        """Disable the controls that choose settings, or only those that offer no choice."""
+        for widget in self._choosing_settings():
+            widget.disabled = locked or len(widget.options) < 2
 
     def axes(self) -> dict[str, Any]:
         """What the sliders and the pin-memory menu ask for."""
@@ -90,16 +104,22 @@ class Controls:
 
     def options(self) -> dict[str, Any]:
         """The folded options that were changed."""
-        return {name: widget.value for name, widget in self.rarer.items() if widget.value is not None}
+        return {name: widget.value for name, widget in self.rarer.items() if widget.value != _DEFAULT}
 
-    def filter(self, results: pd.DataFrame) -> pd.DataFrame:
-        return results[
+    def picks(self, results: pd.DataFrame) -> "pd.Series[bool]":
+        """Mark the rows of the chosen datasets and machines."""
+        picked = pd.Series(True, index=results.index)
+        for column, picker in (("dataset", self.dataset), ("machine", self.machine)):
+            picked &= results[column].isin(picker.value) | (not picker.index)
+        return picked
+
+    def admits(self, results: pd.DataFrame) -> "pd.Series[bool]":
+        """Mark the rows that the sliders and the pin-memory menu allow."""
+        return (
             self.batch_size.admits(results["batch_size"])
             & self.num_workers.admits(results["num_workers"])
             & results["pin_memory"].isin(self.pin_memory.value)
-            & results["dataset"].isin(self.dataset.value)
-            & (results["machine"].isin(self.machine.value) | (not self.machine.value))
-        ]
+        )
 
     def choosing(self) -> list[Any]:
         """The rows of widgets that choose settings."""
@@ -112,17 +132,20 @@ class Controls:
         fold.selected_index = None
         return fold
 
+    def _choosing_settings(self) -> list[Any]:
+        return [self.batch_size.widget, self.num_workers.widget, self.pin_memory, *self.rarer.values()]
+
 
 def row(*children: Any) -> Any:
     return widgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"})
 
 
-def _dropdown(description: str, options: Mapping[str, Any], **traits: Any) -> Any:
-    layout = {"flex": "1 1 260px", "width": "auto", "max_width": "calc(50% - 4px)", "min_width": "250px"}
+def _dropdown(description: str, options: Mapping[str, Any], flex: str = "1 1 300px", **traits: Any) -> Any:
+    layout = {"flex": flex, "width": "auto", "max_width": "456px", "min_width": "0"}
     traits = {"style": _LABEL, "layout": layout, **traits}
     return widgets.Dropdown(description=description, options=list(options.items()), **traits)
 
 
 def _picker(description: str, names: Sequence[str]) -> Any:
     each = {name: (name,) for name in names} if len(names) > 1 else {}
-    return _dropdown(description, {f"All {len(names)}, side by side": tuple(names), **each})
+    return _dropdown(description, {f"All {len(names)}, on one scale": tuple(names), **each})

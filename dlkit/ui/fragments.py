@@ -3,15 +3,18 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from dlkit.common.cards import cards, cell, code_block, headline, paragraph, remarks, table
+from dlkit.common.cards import bars, cards, cell, code_block, headline, paragraph, remarks, table
 from dlkit.common.caveats import Caution
+from dlkit.common.failures import BAD_DATA_MARK
 from dlkit.common.setting import AXES, OPTIONS, Setting
-from dlkit.common.words import number
+from dlkit.common.words import number, plural
 from dlkit.plot.metrics import METRICS
 from dlkit.results.groups import Group, Record, describe
+from dlkit.results.ratios import ratio_sentences
 from dlkit.tuning.snippet import Names, loader_code
 
 _MOST_SETTINGS_NAMED = 3
+_MOST_BARS = 12
 _RANKED = '<td class="words">ok&nbsp;<span class="star">{}</span></td>'
 
 
@@ -22,6 +25,28 @@ def best_settings(groups: Sequence[Group], names: Mapping[str, Names] | None = N
         own = (names or {}).get(group.records[0]["dataset"])
         html += [_card(group, record, own) for record in group.recommended] or [_no_card(group)]
     return cards(*html)
+
+
+def ratios(groups: Sequence[Group]) -> str:
+    """How many times as fast each group is as the first; empty for one group."""
+    html = "".join(map(paragraph, ratio_sentences(groups)))
+    return html and cards(html)
+
+
+def fastest_bars(groups: Sequence[Group]) -> str:
+    """Each group's fastest settings and its recommended one, as bars on one scale."""
+    most, speed = max(1, _MOST_BARS // max(1, len(groups))), METRICS["samples_per_s"]
+    return bars(
+        (
+            " · ".join(filter(None, [group.name, describe(record, group.naming_columns)])),
+            record["samples_per_s"],
+            speed.format(record["samples_per_s"]),
+            record["recommended"],
+        )
+        for group in groups
+        for place, record in enumerate(group.measured)
+        if place < most or record["recommended"]
+    )
 
 
 def settings_table(groups: Sequence[Group]) -> str:
@@ -47,7 +72,7 @@ def notes_table(groups: Sequence[Group], *, failures: bool) -> str:
 
 
 def _no_card(group: Group) -> str:
-    first = group.records[0]
+    first = next((r for r in group.records if BAD_DATA_MARK in (r["note"] or "")), group.records[0])
     why = f'<p><span class="bad">{first["status"]}</span> {escape(first["note"] or "")}</p>'
     return _name(group) + headline("No setting can be recommended") + why
 
@@ -56,6 +81,9 @@ def _card(group: Group, chosen: Record, names: Names | None) -> str:
     setting = Setting(**{name: chosen[name] for name in OPTIONS})
     threads = setting.torch_threads if "torch_threads" in group.varied else None
     caveats = [chosen["note"]]
+    if chosen["ranks"] > 1:
+        workers = plural(setting.num_workers, "worker")
+        caveats.append(f"That is {workers} per rank. {Caution.PER_RANK(ranks=chosen['ranks'])}")
     if setting.persistent_workers:
         caveats.append(
             "Persistent workers do not see changes to the dataset between epochs, such as set_epoch."
@@ -89,11 +117,13 @@ def _card(group: Group, chosen: Record, names: Names | None) -> str:
 
 
 def _standing(group: Group, chosen: Record) -> str:
-    if len(group.records) == 1:
+    rivals = [record for record in group.measured if record["shuffle"] == chosen["shuffle"]]
+    if len(rivals) == 1:
         return "The only setting measured."
     tied = group.tied_with(chosen)
     if len(tied) == 1:
-        return "The fastest setting, by more than the noise."
+        sure = chosen["repeats"] > 1 or not chosen["note"]
+        return f"The fastest of {len(rivals):,} settings measured{', by more than the noise' * sure}."
     fastest = METRICS["samples_per_s"].format(tied[0]["samples_per_s"])
     said = f"The cheapest of {len(tied):,} settings that cannot be told apart, up to {fastest}."
     return f"{said} More repeats may separate them." if chosen["repeats"] < 3 else said

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,17 @@ import pandas as pd
 
 from dlkit import plot
 from dlkit.common import cards
+from dlkit.common.progress import in_notebook
 from dlkit.common.words import number
+from dlkit.plot.charts import chart
 from dlkit.process import machine
 from dlkit.results.groups import split
-from dlkit.results.storage import writable, write_whole
+from dlkit.results.storage import with_shareable_notes, writable, write_whole
 from dlkit.results.summary import summarize
 from dlkit.study.sweep import sweep
-from dlkit.ui import fragments
+from dlkit.ui import embed, fragments
 from dlkit.ui.report import report
-from dlkit.ui.screen import chart_bundle, in_notebook, show
+from dlkit.ui.screen import show
 
 _PRINTED = ["batch_size", "num_workers", "pin_memory", "samples_per_s", "epoch_s", "first_batch_s", "status"]
 
@@ -31,6 +33,7 @@ def check_dataloader_speed(
     max_batches: int | None = 50,
     *,
     save_to: str | os.PathLike[str] | None = None,
+    collate_fn: Callable[[Any], Any] | None = None,
 ) -> pd.DataFrame:
     """Sweep batch size, workers and, with a GPU, pinning; show the table and chart; return the results.
 
@@ -40,6 +43,7 @@ def check_dataloader_speed(
         num_workers: The worker counts to measure.
         max_batches: The most batches in one trial, warm-up included.
         save_to: A `.html` file for the report, or a `.png` or `.jpg` file for the chart.
+        collate_fn: As for DataLoader.
     """
     target = None if save_to is None else writable(save_to, ".html", ".png", ".jpg", ".jpeg")
     if target and target.suffix.lower() != ".html" and importlib.util.find_spec("kaleido") is None:
@@ -52,6 +56,7 @@ def check_dataloader_speed(
         num_workers=num_workers,
         pin_memory=False if machine.hardware().pin_problem else [False, True],
         max_batches=max_batches,
+        collate_fn=collate_fn,
     )
     _present(results)
     if target:
@@ -59,6 +64,8 @@ def check_dataloader_speed(
             _save(results, target)
         except Exception as error:  # noqa: BLE001  whatever went wrong, the results must still come back
             warnings.warn(f"{target.name} was not saved, but the results are returned: {error}", stacklevel=2)
+        else:
+            print(f"Saved as {target.resolve()}")
     return results
 
 
@@ -77,16 +84,16 @@ def _present(results: pd.DataFrame) -> None:
         print(text)
         return
     html = cards.block(
+        embed.chart(chart(groups, "Overview", "samples_per_s"), fragments.fastest_bars(groups)),
         fragments.settings_table(groups),
         *(fragments.notes_table(groups, failures=each) for each in (True, False)),
     )
-    show({"text/html": html, "text/plain": text})
-    show(chart_bundle(plot.overview(results)))
+    show({"text/html": embed.library() + html, "text/plain": text})
 
 
 def _save(results: pd.DataFrame, target: Path) -> None:
     if target.suffix.lower() == ".html":
         report(results, target)
         return
-    figure = plot.overview(results).update_layout(paper_bgcolor="white")
-    write_whole(target, figure.to_image(format=target.suffix.lower()[1:], width=900, scale=2))
+    figure = plot.overview(with_shareable_notes(results)).update_layout(paper_bgcolor="white")
+    write_whole(target, figure.to_image(format=target.suffix.lower()[1:], width=640, scale=2))

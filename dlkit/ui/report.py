@@ -2,18 +2,15 @@
 
 import os
 from html import escape
+from typing import Any
 
-import pandas as pd
-from plotly.offline import get_plotlyjs
-
-from dlkit import plot
 from dlkit.common import cards
-from dlkit.plot import theme
-from dlkit.results.columns import CONTEXT
-from dlkit.results.groups import split
+from dlkit.diagnosis.result import Diagnosis
 from dlkit.results.storage import writable, write_whole
-from dlkit.ui import fragments
-from dlkit.ui.screen import CHART_CONFIG
+from dlkit.tuning.advice import Advice
+from dlkit.ui import chapters, embed, sources
+from dlkit.ui.chapters import Chapter
+from dlkit.watching.watch import Watch
 
 _HEAD = f"""<!doctype html>
 <html lang="en">
@@ -21,65 +18,63 @@ _HEAD = f"""<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
 :root {{ color-scheme: light dark; }}
-body {{ max-width: 920px; margin: 0 auto; padding: 24px 16px 48px; font: 15px/1.5 system-ui, sans-serif; }}
+body {{ max-width: 920px; margin: 0 auto; padding: 24px 14px 48px; font: 15px/1.5 system-ui, sans-serif;
+  background: Canvas; }}
 h1 {{ margin: 0; font-size: 26px; }}
-h2 {{ margin: 32px 0 12px; padding-bottom: 4px; font-size: 18px; border-bottom: 1px solid {theme.GRID}; }}
-.chart {{ margin-bottom: 20px; }}
+h2 {{ margin: 32px 0 12px; padding-bottom: 4px; font-size: 18px; border-bottom: 1px solid {cards.GRID}; }}
+ul {{ padding-left: 20px; }}
 body .dlkit .scroll {{ max-height: none; }}
 </style>"""
 
-_METHOD = """<ul>
-<li>A trial is one DataLoader setting, run in a process of its own unless its isolation is
-<code>none</code>.</li>
-<li>Throughput is samples divided by elapsed time in the steady state. Start-up, the batches queued during
-it and the end of an epoch are left out.</li>
-<li>Start-up is the wait for the first batch. Epoch time is projected for an epoch after the first, restart
-included. CPU and memory cover the loop and its workers.</li>
-<li>Figures are medians over repeats. Spread is the range of the repeats as a share of their median.</li>
-<li>Settings whose distance from the fastest is within their errors are tied. The recommended one is the
-cheapest of those: the fewest workers, then the least memory.</li>
-<li>A setting that failed, or delivered other samples than zero workers do, is shown but never recommended.
-Datasets, machines, devices and steps are never pooled.</li>
-<li>With no step, figures say how fast data can arrive, not how fast training would run.</li>
-</ul>"""
 
+def report(results: Any, path: str | os.PathLike[str]) -> None:
+    """Write one offline HTML file.
 
-def report(results: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    """Write the recommended setting, charts, table, failures, machine and method as one offline HTML file."""
-    groups = split(results)
+    Args:
+        results: Results as `explore` takes them, an `Advice`, a `Diagnosis`, a comparison, a watched run,
+            or a list of those.
+        path: The file, which ends in `.html`.
+    """
+    items = list(results) if isinstance(results, list | tuple) else [results]
+    if not items:
+        raise ValueError("The list is empty, so there is nothing to report. Pass at least one result.")
+    advice = [item for item in items if isinstance(item, Advice)]
+    frames = [
+        item
+        for item in items
+        if not isinstance(item, Advice | Diagnosis | Watch) and not sources.is_comparison(item)
+    ]
+    parts = [chapter for item in items if (chapter := _chapter(item, alone=not frames))]
+    if frames:
+        parts.append(chapters.of_results(_as_results(list(map(_as_results, frames))), advice))
     target = writable(path, ".html", ".htm")
-    figures = [plot.overview(results)]
-    if any(len(group.records) > 1 for group in groups):
-        figures.append(plot.heatmap(results))
-    charts = [
-        figure.to_html(full_html=False, include_plotlyjs=False, config=CHART_CONFIG, div_id=f"chart-{place}")
-        for place, figure in enumerate(figures)
-    ]
-    sections = {
-        "Best setting": fragments.best_settings(groups) if groups else "<p>Nothing was measured.</p>",
-        "Charts": "".join(f'<div class="chart">{chart}</div>' for chart in charts),
-        "Failures": fragments.notes_table(groups, failures=True) or "<p>No setting failed.</p>",
-        "Caveats": fragments.notes_table(groups, failures=False),
-        "Every setting": fragments.settings_table(groups),
-        "Machine": _conditions(results) if groups else "",
-        "Method": _METHOD,
-    }
-    datasets = escape(", ".join(map(str, results["dataset"].unique())))
+
+    subjects = escape(", ".join(dict.fromkeys(name for part in parts for name in part.subjects)))
+    method = "".join(f"<li>{line}</li>" for line in dict.fromkeys(n for part in parts for n in part.method))
+    sections = [*(each for part in parts for each in part.sections.items()), ("Method", f"<ul>{method}</ul>")]
     body = cards.block(
-        f'<h1>Data loading report</h1><p class="quiet">{datasets}</p>',
-        *(f"<h2>{heading}</h2>{content}" for heading, content in sections.items() if content),
+        f'<h1>Data loading report</h1><p class="quiet">{subjects}</p>',
+        *(f"<h2>{escape(heading)}</h2>{content}" for heading, content in sections if content),
     )
-    page = f"{_HEAD}<title>Data loading: {datasets}</title><script>{get_plotlyjs()}</script>{body}</html>"
-    write_whole(target, page.encode())
+    title, body = map(cards.shareable_html, (f"<title>Data loading: {subjects}</title>", body))
+    write_whole(target, f"{_HEAD}{title}{embed.library()}{body}</html>".encode())
 
 
-def _conditions(results: pd.DataFrame) -> str:
-    names = [*CONTEXT, "isolation", "torch_version"]
-    rows = [
-        "".join(cards.cell(value, "words") for value in values)
-        + cards.cell(trials["run"].astype("string").str[: len("YYYY-MM-DD")].min(), "words lines")
-        + cards.cell(len(trials))
-        for values, trials in results.groupby(names, dropna=False, sort=False)
-    ]
-    headings = ["Dataset", "Machine", "Device", "Step", "Isolation", "torch", "Date"]
-    return cards.table(headings, ["Trials"], rows)
+def _chapter(item: Any, *, alone: bool) -> Chapter | None:
+    if isinstance(item, Advice):
+        return chapters.of_advice(item, with_trials=alone)
+    if isinstance(item, Diagnosis):
+        return chapters.of_diagnosis(item)
+    if isinstance(item, Watch):
+        return chapters.of_watch(item)
+    return chapters.of_comparison(item) if sources.is_comparison(item) else None
+
+
+def _as_results(item: Any) -> Any:
+    if (results := sources.as_results(item)) is None:
+        raise TypeError(
+            f"Cannot report on a {type(item).__name__} that is not results. Pass what sweep, "
+            "load_results, tune, diagnose, compare or watch returns, or a list of those. "
+            "A dict can name results only."
+        )
+    return results

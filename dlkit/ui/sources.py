@@ -1,5 +1,6 @@
 """What `explore` was given, and the controls that suit it."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,10 +8,11 @@ from typing import Any
 
 import pandas as pd
 
-from dlkit.loading.files import open_dataset
+from dlkit.loading.files import is_frame, is_list_of_paths, open_dataset
 from dlkit.process import machine
 from dlkit.results.columns import checked
-from dlkit.results.storage import load_results
+from dlkit.results.runs import distinct
+from dlkit.results.storage import holds_results, load_results
 from dlkit.study.sweep import plan_for
 from dlkit.tuning.snippet import Names
 from dlkit.ui.controls import Controls, Range
@@ -22,12 +24,46 @@ _FIRST_BATCH_SIZES = (16, 128)
 
 def as_results(given: Any) -> pd.DataFrame | None:
     """The results that `given` holds or names, or None if it is data to measure."""
-    paths = given if isinstance(given, list | tuple) else [given]
-    if paths and all(_is_csv(path) for path in paths):
-        return load_results(*paths)
-    if isinstance(given, pd.DataFrame):
-        return checked(given).fillna({"dataset": "", "machine": ""})
-    return None
+    if isinstance(given, Mapping):
+        return _named_results(given)
+    parts = given if isinstance(given, list | tuple) else [given]
+    if not all(_is_csv(part) or is_frame(part) for part in parts) or not any(map(_holds_results, parts)):
+        return None
+    frames = [checked(part) if is_frame(part) else load_results(part) for part in parts]
+    rows = pd.concat([frame for frame in frames if len(frame)] or frames[:1])
+    return distinct(rows.fillna({"dataset": "", "machine": ""}))
+
+
+def _named_results(given: Mapping[Any, Any]) -> pd.DataFrame | None:
+    """Give each value's rows its name as their dataset, or as a prefix where it holds several datasets."""
+    found = {
+        str(name): None if isinstance(part, Mapping) else as_results(part) for name, part in given.items()
+    }
+    frames = {name: rows for name, rows in found.items() if rows is not None}
+    if not frames:
+        return None
+    if data := [name for name in found if name not in frames]:
+        raise TypeError(
+            f"{next(iter(frames))!r} is results, but {data[0]!r} is not. Pass a dict of results to "
+            "compare, or a dict of datasets to measure."
+        )
+    if empty := [name for name, rows in frames.items() if rows.empty]:
+        raise ValueError(
+            f"The results named {empty[0]!r} have no rows. Measure them again, or leave them out."
+        )
+    named = [
+        rows.assign(dataset=f"{name}: " + rows["dataset"] if rows["dataset"].nunique() > 1 else name)
+        for name, rows in frames.items()
+    ]
+    return checked(pd.concat(named, ignore_index=True))
+
+
+def by_name(given: Any, arguments: Mapping[str, Any]) -> Any:
+    """Turn a list of paths into a dict by name, unless a `collate_fn` takes them as its samples."""
+    if not is_list_of_paths(given) or "collate_fn" in arguments:
+        return given
+    names = [Path(path).name for path in given]
+    return dict(zip(names if len(set(names)) == len(names) else map(os.fspath, given), given, strict=True))
 
 
 def as_datasets(given: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,10 +91,10 @@ def controls_for_results(results: pd.DataFrame) -> Controls:
     def seen(name: str) -> list[Any]:
         return list(results[name].dropna().unique().tolist())
 
-    pinning = seen("pin_memory") or [False]
+    pinning, each = seen("pin_memory") or [False], " per rank" * (max(seen("ranks"), default=1) > 1)
     return Controls(
-        Range("Batch size", seen("batch_size")),
-        Range("Workers", seen("num_workers")),
+        Range(f"Batch size{each}", seen("batch_size")),
+        Range(f"Workers{each}", seen("num_workers")),
         pinning,
         None if len(pinning) > 1 else f"{'On' if pinning[0] else 'Off'} in all these results",
         seen("dataset"),
@@ -72,15 +108,20 @@ def controls_for_datasets(datasets: Mapping[str, Any], arguments: Mapping[str, A
     batched = [each for each in plans if each.base.batch_size is not None]
     own_sizes = [each.base.batch_size or 1 for each in batched if each.workload.template is not None]
     sizes = [size for size in given.get("batch_size", own_sizes or _FIRST_BATCH_SIZES) if size is not None]
-    cores = machine.usable_cores()
+    cores = math.ceil(machine.usable_cores() / plans[0].workload.ranks)
     counts = given.get("num_workers", [0, min(max(cores, 4), 8), *(each.base.num_workers for each in plans)])
     powers = [2**power for power in range(max([_LARGEST_BATCH, *sizes]).bit_length())]
 
+    per_rank = " per rank" * (plans[0].workload.ranks > 1)
     problem = machine.hardware().pin_problem
     pinning = given.get("pin_memory", [False] if plans[0].workload.device == "cpu" else [False, True])
     return Controls(
-        Range("Batch size", powers, sizes) if batched else Range("Batch size", []),
-        Range("Workers", [count for count in _WORKERS if count <= max(16, 2 * cores, *counts)], counts),
+        Range(f"Batch size{per_rank}", powers, sizes) if batched else Range("Batch size", []),
+        Range(
+            f"Workers{per_rank}",
+            [count for count in _WORKERS if count <= max(16, 2 * cores, *counts)],
+            counts,
+        ),
         pinning,
         problem and f"Off: {problem}",
         list(datasets),
@@ -95,10 +136,18 @@ def _is_csv(given: Any) -> bool:
     return isinstance(given, str | os.PathLike) and Path(given).suffix.lower() == ".csv"
 
 
-def _opened(data: Any) -> Any:
-    if isinstance(data, pd.DataFrame) or _is_csv(data):
-        raise TypeError(
-            "A dict names datasets to measure. To see results side by side, pass pd.concat(frames) or a "
-            "list of .csv paths."
+def is_comparison(given: Any) -> bool:
+    return isinstance(given, pd.DataFrame) and {"candidate", "speedup"} <= set(given)
+
+
+def _holds_results(given: Any) -> bool:
+    """A summary and a comparison count too, so that they get the message that says what to pass."""
+    if isinstance(given, pd.DataFrame):
+        return (
+            "samples_per_s" in given or is_comparison(given) or {"run", "status", "num_workers"} <= set(given)
         )
-    return open_dataset(data) if isinstance(data, str | os.PathLike) else data
+    return _is_csv(given) and (not Path(given).expanduser().is_file() or holds_results(given))
+
+
+def _opened(data: Any) -> Any:
+    return open_dataset(data) if isinstance(data, str | os.PathLike | pd.DataFrame) else data

@@ -1,6 +1,9 @@
 """The datasets and training steps that the benchmark notebooks share."""
 
+import subprocess
+import sys
 import time
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -8,6 +11,17 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, get_worker_info
 
 import dlkit
+
+
+@contextmanager
+def spinning(count):
+    """Keep so many cores busy with other processes."""
+    with ExitStack() as stack:
+        for _ in range(count):
+            stack.callback(
+                stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill
+            )
+        yield
 
 
 class Waiting(Dataset):

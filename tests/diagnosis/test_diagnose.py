@@ -1,5 +1,6 @@
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dlkit
 from dlkit.common.setting import Setting
-from dlkit.diagnosis import findings
-from dlkit.diagnosis.result import stage_table
-from dlkit.diagnosis.stages import Work
+from dlkit.diagnosis import faults
+from dlkit.diagnosis.stages import Work, stage_times
 from dlkit.diagnosis.worker_report import WorkerReport
 from dlkit.plot.stages import stage_chart
 from tests import zoo
@@ -55,12 +55,12 @@ def test_a_healthy_pipeline_has_no_findings_and_its_transforms_are_told_apart():
     data = zoo.Made(Compose(Pause(0.001), Pause(0.006), zoo.augmented), length=120)
     found = diagnose(DataLoader(data, 4, num_workers=2), step=0.002)
     assert found.bottleneck == "fetch"
-    assert list(found.findings.columns) == ["check", "evidence", "advice"]
+    assert list(found.findings.columns) == ["check", "evidence", "advice", "gain"]
     assert found.findings.empty, found
     transforms = found.hotspots[found.hotspots["where"] == "transform"]
     assert list(transforms.function[:2]) == ["make[1] Pause", "make[0] Pause"]
     assert "times as fast if loading were free" in " ".join(str(found).split())
-    chart = stage_chart(found.stages, found.bottleneck, 0.01)
+    chart = stage_chart(found.stages, found.bottleneck)
     assert list(chart.data[0].y) == ["sampler", "fetch", "collate", "handover", "step"]
 
 
@@ -136,7 +136,7 @@ def test_tensors_in_memory_are_a_finding_and_the_users_text_stays_text():
 
 def report(**changes):
     quiet = {
-        "generators": {},
+        "may_draw": False,
         "growth": (0, 0),
         "reads": 100,
         "length": 10**6,
@@ -147,12 +147,17 @@ def report(**changes):
 
 
 @pytest.mark.parametrize(
-    ("threads", "busy", "gain", "found"),
-    [(2, 1, 1.3, True), (2, 1, 1.02, False), (16, 1, 1.0, True), (1, 4, 1.0, True), (1, 1, 1.0, False)],
+    ("threads", "busy", "needed"),
+    [(2, 1, [1.1]), (16, 1, [0]), (1, 4, [0]), (1, 1, [])],
 )
-def test_threads_are_oversubscribed_only_with_evidence(threads, busy, gain, found):
-    setting = Setting(num_workers=2, torch_threads=threads)
-    assert bool(list(findings.oversubscribed(setting, [report(busy_threads=busy)] * 2, 2, gain))) == found
+def test_threads_are_oversubscribed_only_with_evidence(threads, busy, needed, monkeypatch):
+    monkeypatch.setattr(faults, "usable_cores", lambda: 2)
+    seen = SimpleNamespace(
+        setting=Setting(num_workers=2, torch_threads=threads),
+        reports=[report(busy_threads=busy)] * 2,
+        workload=SimpleNamespace(stand_in=None),
+    )
+    assert [each.least if each.trial else 0 for each in faults.oversubscribed_threads(seen)] == needed
 
 
 @pytest.mark.parametrize(
@@ -160,12 +165,12 @@ def test_threads_are_oversubscribed_only_with_evidence(threads, busy, gain, foun
     [({"growth": (2**18, 2**18)}, True), ({"growth": (2**22, 0)}, False), ({"copied": 2**26}, True)],
 )
 def test_slow_steady_growth_counts_but_one_allocation_does_not(changes, found):
-    assert bool(list(findings.memory_growth([report(**changes)]))) == found
+    assert bool(list(faults.memory_growth(SimpleNamespace(reports=[report(**changes)])))) == found
 
 
 def test_workers_share_out_waits_freely_but_cpu_work_only_up_to_the_cores():
     work = {"fetch": Work(0.08, 0.0), "collate": Work(0.08, 0.08)}
-    assert np.allclose(stage_table(work, 8, 2).effective_s[1:3], [0.01, 0.04])
+    assert np.allclose([each.effective_s for each in stage_times(work, 8, 2)[1:3]], [0.01, 0.04])
 
 
 def test_a_failing_setting_and_an_axis_are_clear_errors():

@@ -9,7 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from dlkit import CriteoBinDataset, criteo, open_dataset
-from dlkit.loading.criteo_file import THREADED_ROWS
+from dlkit.loading.criteo_file import PIECE_ROWS
+
+LARGE = 2 * PIECE_ROWS + 9
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:(dlkit|.*test_criteo)")
 
@@ -38,7 +40,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("dense", ["float32", "int32"])
-@pytest.mark.parametrize("batch_size", [3, THREADED_ROWS])
+@pytest.mark.parametrize("batch_size", [3, LARGE])
 @pytest.mark.parametrize("online_shuffle", [True, False])
 def test_item_i_is_batch_i_and_the_last_is_short(path, dense, batch_size, online_shuffle):
     expected = write(path, 2 * batch_size + 1, dense)
@@ -67,7 +69,7 @@ def test_other_feature_counts_are_read(path, numerical, categorical):
     assert_same(joined(CriteoBinDataset(path, 3, None, numerical, categorical)), expected)
 
 
-@pytest.mark.parametrize("batch_size", [1, 4, THREADED_ROWS])
+@pytest.mark.parametrize("batch_size", [1, 4, LARGE])
 def test_writing_to_a_batch_changes_neither_the_file_nor_the_next_read(path, batch_size):
     expected = write(path, batch_size)
     before, dataset = path.read_bytes(), CriteoBinDataset(path, batch_size)
@@ -99,8 +101,8 @@ def test_it_pickles_by_path_even_after_the_working_directory_changes(path, monke
 
 @pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(get_all_start_methods())))
 def test_workers_deliver_the_right_batches(path, method):
-    expected = write(path, 3 * THREADED_ROWS + 5)
-    dataset = CriteoBinDataset(path, THREADED_ROWS)
+    expected = write(path, 3 * LARGE + 5)
+    dataset = CriteoBinDataset(path, LARGE)
     dataset[0]
     workers = 2 if method == "fork" else 1  # only forks share a file offset, and spawning is slow
     loader = DataLoader(

@@ -1,8 +1,11 @@
 import gzip
+import io
 import math
+import tarfile
 import tracemalloc
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from dlkit import CriteoBinDataset, write_criteo_bin
@@ -54,6 +57,41 @@ def test_a_log_saved_another_way_converts_the_same(convert, content):
     assert convert(content).read_bytes() == convert(TEXT).read_bytes()
 
 
+NAMES = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+ROWS = pd.read_csv(SAMPLE, sep="\t", names=NAMES, dtype=dict.fromkeys(NAMES[14:], str))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.replace("\t", ","),
+        TEXT.replace("\n", "\t\n"),
+        ROWS.to_csv(index=False),
+        ROWS.to_csv(index_label="Id"),
+        ROWS.to_csv(sep=";", quoting=1),
+        ROWS[sorted(NAMES)].to_csv(sep="\t", index=False),
+        ROWS[:9].to_csv(index=False) + ROWS[9:].to_csv(index=False),
+    ],
+    ids=[
+        "commas",
+        "closed",
+        "header",
+        "ids",
+        "quoted with an index",
+        "columns in another order",
+        "two files joined",
+    ],
+)
+def test_rows_as_they_are_passed_around_convert_the_same(convert, content):
+    assert convert(content).read_bytes() == convert(TEXT).read_bytes()
+
+
+def archived(mode):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode=mode) as archive:
+        archive.add(SAMPLE, "train.txt")
+    return content.getvalue()
+
+
 def test_numbers_may_be_spelled_as_pandas_and_spreadsheets_write_them(convert):
     assert convert(line("1.0", count="5.0", category="2a")).read_bytes() == convert(line()).read_bytes()
 
@@ -93,8 +131,12 @@ def test_a_bad_row_is_named_by_its_line_and_the_old_output_survives(convert, mon
         ("\n", "has no rows"),
         (gzip.compress(TEXT.encode())[:-900], "damaged"),
         (TEXT.encode("utf-16"), "UTF-8"),
+        (archived("w:gz"), "Unpack it"),
+        (archived("w"), "Unpack it"),
+        (archived("w:bz2"), "Unpack it"),
+        (ROWS.drop(columns="label").to_csv(index_label="Id"), "no column named label. Check"),
     ],
-    ids=["empty", "cut short", "utf-16"],
+    ids=["empty", "cut short", "utf-16", "tar.gz", "tar", "bz2", "no labels"],
 )
 def test_an_unusable_log_leaves_no_output(convert, tmp_path, content, message):
     with pytest.raises(ValueError, match=message):

@@ -49,6 +49,17 @@ def test_mixed_sizes_and_colour_modes_collate_with_their_true_brightness(tmp_pat
     assert labels.tolist() == [0] * 6
 
 
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [("f4", 0, 1), ("f4", 0, 255), ("f4", -3, 3), ("f4", 0, 4000), ("i4", 0, 255), ("i4", -1000, 10**6)],
+)
+def test_grey_of_any_range_is_scaled_to_bytes(tmp_path, dtype, low, high):
+    values = np.tile(np.linspace(low, high, 224), (224, 1)).astype(dtype)
+    Image.fromarray(values).save(tmp_path / "scan.tif")
+    pixels, _ = open_dataset(tmp_path)[0]
+    assert pixels[0, 0].tolist() == pytest.approx(np.linspace(0, 255, 224), abs=1)
+
+
 def test_a_photo_is_turned_upright(tmp_path):
     image, exif = Image.new("L", (40, 40)), Image.Exif()
     image.paste(255, (0, 0, 40, 20))
@@ -171,7 +182,7 @@ def test_a_file_cut_short_is_named(tmp_path, name, save, share):
     [
         ("typo", lambda path: None, "no file or folder.*typo"),
         ("bare", Path.mkdir, "No images.*bare"),
-        ("table.csv", Path.touch, "'table.csv' is not in a format"),
+        ("table.xlsx", Path.touch, "'table.xlsx' is not in a format"),
         (
             "a.npz",
             lambda path: np.savez(path, train=X, test=X[:2]),

@@ -21,7 +21,9 @@ def points(figure, name):
 
 
 def words(figure):
-    return " ".join([figure.layout.title.text, *(note.text for note in figure.layout.annotations)])
+    return " ".join([figure.layout.title.text, *(note.text for note in figure.layout.annotations)]).replace(
+        "<br>", " "
+    )
 
 
 def test_batch_size_has_a_log_axis_and_a_line_for_each_worker_count():
@@ -94,7 +96,7 @@ def test_unmeasured_pinning_gets_a_reason_and_no_panel(rows, reason):
     overview = plot.overview(frame(*rows))
     assert [axis.title.text for axis in overview.select_xaxes()] == ["Batch size", "Workers"]
     assert reason in words(overview)
-    assert reason in words(plot.pin_memory(frame(*rows))).replace("<br>", " ")
+    assert reason in words(plot.pin_memory(frame(*rows)))
 
 
 def test_the_overview_has_a_third_panel_where_pinning_was_measured():
@@ -110,12 +112,12 @@ def test_the_heatmap_holds_each_figure_and_stars_the_best():
 
 
 @pytest.mark.parametrize("column", ["dataset", "machine", "device", "step"])
-def test_other_conditions_stand_side_by_side(column):
+def test_other_conditions_have_panels_on_one_scale(column):
     figure = plot.workers(frame(row(8, 0, 100), row(8, 0, 300, **{column: "other"})))
     assert points(figure, "best") == [(0, 100), (0, 300)]
-    assert figure.layout.xaxis.domain[1] < figure.layout.xaxis2.domain[0]
-    assert figure.layout.yaxis.domain == figure.layout.yaxis2.domain
-    assert (figure.layout.yaxis.range == figure.layout.yaxis2.range) == (column != "dataset")
+    assert figure.layout.yaxis.domain[0] > figure.layout.yaxis2.domain[1]
+    assert figure.layout.yaxis.range == figure.layout.yaxis2.range
+    assert "3 times as fast" in words(figure)
     assert "other" in words(figure)
 
 
@@ -135,6 +137,19 @@ def test_another_metric_is_drawn_in_its_unit_with_the_star_still_on_the_fastest(
 
 def test_a_metric_with_no_figures_says_so():
     assert "no figure for wait_fraction" in words(plot.overview(frame(row()), metric="wait_fraction"))
+
+
+def test_groups_far_apart_share_a_log_scale_that_keeps_their_failures_in_view():
+    figure = plot.workers(frame(row(8, 0, 100), failed(8, 2), row(8, 0, 90_000, dataset="fast")))
+    assert figure.layout.yaxis.type == figure.layout.yaxis2.type == "log"
+    assert points(figure, "failed") == [(2, pytest.approx(10 ** figure.layout.yaxis.range[0]))]
+
+
+def test_waiting_without_a_step_is_explained():
+    assert "no training step" in words(plot.workers(frame(row(wait_fraction=1)), metric="wait_fraction"))
+    assert "no training" not in words(
+        plot.workers(frame(row(wait_fraction=1, step="f")), metric="wait_fraction")
+    )
 
 
 def test_an_unknown_metric_is_refused_with_the_choices():

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests import zoo
-from tests.routes import both_routes, both_routes_slowly, every_route, needs_fork, one_row, sweep, until
+from tests.routes import both_routes, every_route, needs_fork, one_row, sweep, until
 
 ROOT = Path(__file__).parents[2]
 any_isolation = pytest.mark.parametrize(
@@ -192,7 +192,8 @@ def test_a_trial_and_its_workers_exit_when_the_kernel_is_killed(route, tmp_path)
     assert not list(tmp_path.glob("dlkit-*"))
 
 
-@both_routes_slowly
+@pytest.mark.slow
+@both_routes
 def test_fifty_settings_from_an_unguarded_script_make_one_bar_and_no_noise(route, tmp_path):
     text = f"""
         import multiprocessing, sys, dlkit

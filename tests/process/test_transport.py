@@ -11,7 +11,7 @@ from tests.routes import sweep
 
 def carried(value):
     file = io.BytesIO()
-    transport.dump({"value": value}, file)
+    transport.dump(file, {"value": value})
     return pickle.loads(file.getvalue())["value"], file.tell()
 
 

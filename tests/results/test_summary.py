@@ -33,7 +33,7 @@ def test_the_fastest_setting_comes_first():
 
 @pytest.mark.parametrize("column", [*CONTEXT, *SETTING])
 def test_rows_that_differ_in_any_condition_or_setting_are_not_pooled(column):
-    first = row(8, 2)
+    first = row(8, 2, ranks=1)
     other = {bool: not first[column], int: 3, str: "other"}[type(first[column])]
     summary = summarize(frame(first, {**first, column: other}))
     assert len(summary) == 2
@@ -68,7 +68,7 @@ def test_batch_size_one_wins_when_the_others_fail_for_another_reason():
 
 
 def test_a_missing_batch_size_is_a_setting_like_any_other():
-    assert summarize(frame(row(None), row(None), row(None, 2)))["repeats"].tolist() == [2, 1]
+    assert summarize(frame(row(None), row(None, repeat=1), row(None, 2)))["repeats"].tolist() == [2, 1]
 
 
 def test_no_rows_give_the_same_columns_and_dtypes():
@@ -119,7 +119,12 @@ def test_the_cheapest_of_the_tied_is_recommended_and_the_fastest_stays_best():
 
 def test_steady_trials_or_repeats_separate_what_one_noisy_trial_cannot():
     def rows(error, repeats):
-        return [row(8, w, speed, samples_per_s_error=error) for w, speed in ((2, 930), (4, 1000))] * repeats
+        speeds = ((2, 930), (4, 1000))
+        return [
+            row(8, w, speed, samples_per_s_error=error, repeat=n)
+            for w, speed in speeds
+            for n in range(repeats)
+        ]
 
     assert [marked("recommended", *rows(*each)) for each in ((0.05, 1), (0.01, 1), (0.05, 5))] == [
         [2],

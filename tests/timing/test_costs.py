@@ -71,6 +71,13 @@ def test_rare_slow_samples_count_whether_or_not_the_trial_met_one(workers, prefe
     assert projected(run, costs, workers, prefetch).epoch_s == pytest.approx(run.real_epoch_s(), rel=0.15)
 
 
+@pytest.mark.parametrize(("load_s", "batch_s"), [(0.01, 0.012), (0.2, 0.05)])
+def test_receiving_counts_in_a_window_that_a_full_queue_fed_but_hides_no_slow_workers(load_s, batch_s):
+    costs = SampleCosts((0.01 / SIZE,), stall_s=0.2, stall_every=1e7, receive_s=0.002)
+    run = Simulation(4, lambda: load_s, step=lambda _: 0.01, batches=8000)
+    assert projected(run, costs, 4).batch_s == pytest.approx(batch_s, rel=0.03)
+
+
 def test_deep_prefetch_hides_a_streams_pauses():
     reads = Reads([0.001 + 1.5 * (index == 1499) for index in range(1500)], opening_s=1.5)
     costs = summarize_reads([reads])

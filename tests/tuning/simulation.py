@@ -79,7 +79,7 @@ class Machine:
                 caveat=None,
             )
             busy = min(self.cores, setting.round_size) * self.on_cpu
-            return Result(setting, found if self.works(setting) else None, busy)
+            return Result(setting, found if self.works(setting) else None, busy, self.noise)
 
         steps = {threads: Work(s, s * threads * self.on_cpu) for threads, s in self.step_s.items()}
         costs = SampleCosts((self.load_s / SIZE,), cpu_share=float(self.on_cpu))

@@ -64,6 +64,18 @@ def test_batch_size_and_order_stay_unless_they_are_axes():
     }
 
 
+def test_a_plain_gain_on_a_steady_machine_takes_two_rounds_and_still_has_an_interval():
+    choice, contest = Machine(0.05, {2: 0.01}, noise=0.01).tune(2)
+    assert len(contest.times(contest.planner)[choice.setting]) == 2
+    assert choice.speedup.low < choice.speedup.ratio < choice.speedup.high
+
+
+def test_rounds_stop_where_noise_would_hide_the_gain_to_the_end():
+    machine = Machine(1e-5, {1: 0.01, 2: 0.01}, start_s=0, noise=0.12)
+    rounds = [len(machine.tune(2)[1].confirming) / 2 for _ in range(100)]
+    assert sorted(rounds)[75] <= 6
+
+
 NOISES = (0.02, 0.05, 0.1, 0.2)
 
 

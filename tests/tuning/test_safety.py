@@ -175,6 +175,11 @@ def test_a_small_cache_or_one_that_workers_share_rules_out_no_workers(tmp_path):
         assert "cache" not in said(advice)
 
 
+def test_a_slow_start_is_not_taken_for_a_cache():
+    advice = dlkit.tune(DataLoader(zoo.SlowAtFirst(), 2, shuffle=True), num_workers=[0, 2], **QUIET)
+    assert "cache" not in said(advice)
+
+
 def test_what_you_have_is_the_loader_as_given():
     advice = dlkit.tune(DataLoader(zoo.Made(wait=0.004), 4), num_workers=4, **QUIET)
     assert advice.settings["num_workers"] == 4

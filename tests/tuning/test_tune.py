@@ -152,3 +152,10 @@ def test_the_tensor_loader_is_offered_only_for_the_very_same_batches(data, code)
     checked = plan_for(data, batch_size=4)
     source = in_memory.find_source(checked.base, TrialContext(checked.workload))
     assert (source and in_memory.source_code(source, "data")) == code
+
+
+@pytest.mark.parametrize(("step_s", "points"), [(0.001, True), (0.2, False)])
+def test_the_card_points_to_diagnose_only_if_the_loop_still_waits(step_s, points):
+    loader = DataLoader(zoo.Made(int, length=9999, wait=0.005), 4)
+    advice = dlkit.tune(loader, step=step_s, num_workers=0, max_batches=8, **QUIET)
+    assert ("dlkit.diagnose" in repr(advice)) == points

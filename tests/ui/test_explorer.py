@@ -5,11 +5,8 @@ import re
 import signal
 import sys
 import threading
-import time
 from types import ModuleType
-from unittest import mock
 
-import ipywidgets as widgets
 import pytest
 import torch
 from IPython.core.interactiveshell import InteractiveShell
@@ -18,88 +15,17 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import dlkit
+from tests import zoo
 from tests.results.frames import failed, frame, grid, row
 from tests.routes import until
+from tests.ui.panels import Panel, words
 
-CHART = "application/vnd.plotly.v1+json"
+pytestmark = pytest.mark.usefixtures("front_end")
+
 QUICK = {"batch_size": [4, 8], "num_workers": 0, "max_batches": 10, "device": "cpu"}
 
 
-class Panel:
-    """An explorer as a notebook shows it: a widget, and two outputs that are updated in place."""
-
-    def __init__(self, *arguments, **options):
-        self.explorer = dlkit.explore(*arguments, **options)
-        self.outputs = {}
-        shell = InteractiveShell.instance()
-        shell.display_pub.publish = self.publish
-        with mock.patch.object(
-            shell.display_formatter, "format", wraps=shell.display_formatter.format
-        ) as shown:
-            display(self.explorer)
-        (self.root,) = (call.args[0] for call in shown.mock_calls if isinstance(call.args[0], widgets.Widget))
-
-    def publish(self, data, transient=None, **_):
-        if transient:
-            self.outputs[transient["display_id"]] = data
-
-    @property
-    def chart(self):
-        return next(iter(self.outputs.values()))
-
-    def widgets(self, widget=None):
-        widget = widget or self.root
-        yield widget
-        for child in getattr(widget, "children", ()):
-            yield from self.widgets(child)
-
-    def __getitem__(self, description):
-        (found,) = (each for each in self.widgets() if getattr(each, "description", "") == description)
-        return found
-
-    def __contains__(self, description):
-        return any(getattr(each, "description", "") == description for each in self.widgets())
-
-    @property
-    def text(self):
-        return " ".join(each.value for each in self.widgets() if isinstance(each, widgets.HTML))
-
-    @property
-    def answer(self):
-        return list(self.outputs.values())[1]["text/html"]
-
-    def marks(self, name):
-        traces = [trace for trace in self.chart[CHART]["data"] if trace.get("name") == name]
-        return [list(trace["x"]) for trace in traces]
-
-    def press(self, description):
-        assert not self[description].disabled
-        self[description].click()
-
-    def wait(self):
-        for thread in threading.enumerate():
-            if thread.name == "dlkit explorer":
-                thread.join(120)
-                assert not thread.is_alive()
-
-
-class Slow:
-    def __len__(self):
-        return 10_000
-
-    def __getitem__(self, index):
-        time.sleep(0.002)
-        return index
-
-
-@pytest.fixture(autouse=True)
-def front_end(monkeypatch, tmp_path, tmp_path_factory):
-    monkeypatch.setattr("plotly.io.renderers.default", "plotly_mimetype")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path_factory.getbasetemp() / "ipython"))
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # a shell replaces it
-    yield
-    InteractiveShell.clear_instance()
+SLOW = zoo.Made(int, length=10_000, wait=0.002)
 
 
 @pytest.fixture
@@ -133,7 +59,7 @@ def test_widening_a_slider_measures_only_what_is_new_and_narrowing_filters(data)
 
 
 def test_stop_keeps_the_finished_trials_and_run_resumes():
-    panel = Panel(Slow(), **{**QUICK, "batch_size": [1, 1024]})
+    panel = Panel(SLOW, **{**QUICK, "batch_size": [1, 1024]})
     panel.press("Run")
     until(lambda: len(panel.explorer.results))
     with pytest.raises(RuntimeError, match="measuring already"):
@@ -148,19 +74,19 @@ def test_stop_keeps_the_finished_trials_and_run_resumes():
 
 
 @pytest.mark.usefixtures("colab")
-def test_in_colab_run_blocks_and_the_chart_is_a_plain_output(data, monkeypatch):
-    monkeypatch.setattr("plotly.io.renderers.default", "colab")
+def test_in_colab_run_blocks_and_the_chart_is_a_plain_output(data):
     panel = Panel(data, **QUICK)
     panel.press("Run")
     assert len(panel.explorer.results) == 2
     assert "Stop" not in panel
-    assert "num_workers=0" in panel.chart["text/html"]
+    assert panel.view == panel.saved
+    assert panel.marks("num_workers=0") == [[4, 8]]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a process cannot interrupt itself alone there")
 @pytest.mark.usefixtures("colab")
 def test_in_colab_an_interrupt_stops_every_dataset_and_keeps_the_trials():
-    panel = Panel({"a": Slow(), "b": Slow()}, **{**QUICK, "batch_size": [1, 1024]})
+    panel = Panel({"a": SLOW, "b": SLOW}, **{**QUICK, "batch_size": [1, 1024]})
 
     def interrupt():
         until(lambda: len(panel.explorer.results))
@@ -179,7 +105,7 @@ def test_the_picker_measures_and_shows_one_dataset_or_all(data):
     assert set(panel.explorer.run()["dataset"]) == {"test"}
     panel["Dataset"].index = 0
     assert len(panel.explorer.run()) == 4
-    assert len(panel.marks("num_workers=0")) == 2
+    assert panel.marks("train")[0] == panel.marks("test")[0] == [4, 8]
 
 
 def test_folded_options_reach_the_sweep(data):
@@ -223,7 +149,7 @@ def test_find_best_gives_advice_at_the_chosen_batch_size(data):
     panel.wait()
     (advice,) = panel.explorer.advice.values()
     assert advice.settings["batch_size"] == 8
-    assert advice._repr_html_() in panel.answer
+    assert repr(advice)[:20] in panel.answer
 
 
 def test_code_to_paste_loads_the_data_that_was_measured():
@@ -239,7 +165,7 @@ def test_code_to_paste_loads_the_data_that_was_measured():
 
 
 def test_stopping_find_best_at_once_is_not_an_error():
-    panel = Panel(Slow(), batch_size=1024, device="cpu")
+    panel = Panel(SLOW, batch_size=1024, device="cpu")
     panel.press("Find best")
     until(lambda: not panel["Stop"].disabled)
     panel.press("Stop")
@@ -265,14 +191,14 @@ def test_a_choice_that_cannot_run_is_explained_in_the_panel(data):
 
 def test_an_error_in_a_run_appears_in_the_panel_and_loses_no_trial(data, monkeypatch):
     def run(_sweep, _stop, on_progress):
-        on_progress(frame(row()), 1, 2)
+        on_progress(frame(row()))
         raise OSError("<b>no</b> room")
 
     monkeypatch.setattr("dlkit.study.sweep.Sweep.run", run)
     panel = Panel(data, **QUICK)
     panel.press("Run")
     panel.wait()
-    assert "OSError: &lt;b&gt;no&lt;/b&gt; room" in panel.text
+    assert "OSError: <b>no</b> room" in panel.text
     assert len(panel.explorer.results) == 1
     with pytest.raises(OSError, match="room"):
         panel.explorer.run()
@@ -292,9 +218,9 @@ def test_results_are_explored_without_measuring():
     panel["Workers"].value = (0, 2)
     assert panel.marks("best") == [[2]]
     panel["Metric"].label = "Memory (MB)"
-    assert "Memory by workers" in panel.chart[CHART]["layout"]["title"]["text"]
+    assert "Memory by workers" in panel.chart["layout"]["title"]["text"]
     panel["View"].label = "Table"
-    assert panel.chart["text/html"].count("<tr>") == 1 + 6
+    assert panel.view.count("<tr>") == 1 + 6
 
 
 def test_the_pin_memory_menu_filters_results():
@@ -309,7 +235,8 @@ def test_awkward_results_can_be_shown_in_every_view(rows):
     panel = Panel(frame(*rows))
     for view in panel["View"].options:
         panel["View"].label = view[0]
-        assert {CHART, "text/html"} & set(panel.chart)
+        assert words(panel.saved).strip().endswith(panel.answer.strip())
+        assert panel.answer.strip()
 
 
 def test_saving_writes_every_trial_and_spares_other_files(tmp_path):
@@ -317,7 +244,7 @@ def test_saving_writes_every_trial_and_spares_other_files(tmp_path):
     dlkit.save_results(frame(row()), "dlkit-results.csv")
     panel = Panel(results)
     panel["Workers"].value = (0, 0)
-    for button in ("Save CSV", "Save CSV", "Save report"):
+    for button in ("Save CSV", "Save report"):
         panel.press(button)
     names = {path.name for path in tmp_path.iterdir()}
     assert names == {"dlkit-results.csv", "dlkit-results-2.csv", "dlkit-results.html"}
@@ -333,7 +260,8 @@ def test_saving_writes_every_trial_and_spares_other_files(tmp_path):
         ({}, {}, ValueError, "empty"),
         ("nowhere", {}, FileNotFoundError, "nowhere"),
         ([1, 2], {"batch_sizes": [1]}, TypeError, "batch_size"),
-        ({"a": frame(row())}, {}, TypeError, "side by side"),
+        ({"a": frame(row()), "b": [1]}, {}, TypeError, "'a' is results, but 'b' is not"),
+        ({"a": frame(row()), "b": frame()}, {}, ValueError, "'b' have no rows"),
         ({"a": [1]}, {"label": "b"}, TypeError, "keys are the labels"),
         (frame(row()), {"step": 1}, TypeError, "step applies to data"),
     ],

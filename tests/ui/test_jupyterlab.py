@@ -1,94 +1,140 @@
 """The explorer in real JupyterLab."""
 
-import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from real_lab import PLOT
 
-from dlkit import save_results
+import dlkit
 from tests.results.frames import failed, frame, grid
+from tests.ui.looks import faults
 from tests.ui.photographs import copy_photographs
 
 pytestmark = pytest.mark.browser
 
 MARKUP = '<img src="x" onerror="window.ran = true"><u>$a$</u>'
-STARRED = "document.querySelector('.js-plotly-plot')?.data?.some(trace => trace.name === 'best')"
-OUTPUTS = "jupyterapp.shell.currentWidget.model.toJSON().cells[0].outputs"
-BATCH_SIZES = "document.querySelector('.js-plotly-plot')?.layout.xaxis.tickvals?.join()"
+STARRED = f"{PLOT}?.data?.some(trace => trace.name === 'best')"
+BATCH_SIZES = f"{PLOT}?.layout.xaxis.tickvals?.join()"
 
 
-def start(lab, page, name, code):
-    cell = {"cell_type": "code", "source": code, "metadata": {}, "outputs": [], "execution_count": None}
-    metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    notebook = {"cells": [cell], "metadata": metadata, "nbformat": 4, "nbformat_minor": 4}
-    (lab.folder / name).write_text(json.dumps(notebook))
-    lab.open(page, name)
-    lab.run_all(page)
+def seen(page, text):
+    return page.get_by_text(text).locator("visible=true")
 
 
 def press(page, name):
-    page.locator("button.jupyter-button", has_text=name).click()
+    page.get_by_role("button", name=re.compile(rf"{name}$")).and_(page.locator(".jupyter-button")).click()
 
 
 def drag_upper_handle(page, description, share):
     slider = page.locator(".widget-slider", has_text=description)
-    track = slider.locator(".noUi-base").bounding_box()
     slider.locator(".noUi-handle-upper").hover()
+    track = slider.locator(".noUi-base").bounding_box()
     page.mouse.down()
     page.mouse.move(track["x"] + track["width"] * share, track["y"], steps=4)
     page.mouse.up()
 
 
-def test_photographs_are_swept_from_the_sliders_and_the_chart_outlives_the_kernel(lab, page):
+def export(lab, page, name, *options):
+    convert = [sys.executable, "-m", "nbconvert", "--to", "html", *options, name]
+    subprocess.run(convert, cwd=lab.folder, check=True, capture_output=True, timeout=300)
+    page.goto((lab.folder / name).with_suffix(".html").as_uri())
+
+
+def shows_one_chart_and_its_code(page, batch_sizes):
+    page.wait_for_function(f"{STARRED} && {BATCH_SIZES} === '{batch_sizes}'")
+    assert page.locator(".js-plotly-plot:visible").count() == 1
+    assert seen(page, "dlkit.open_dataset('photos')").count() == 1
+    assert seen(page, re.compile("model not found|VBox|stand in for")).count() == 0
+
+
+def test_what_is_saved_is_what_was_seen_through_a_reload_a_reopening_and_an_export(lab, page):
     copy_photographs(lab.folder / "photos")
     code = (
         'import dlkit\ndlkit.explore("photos", batch_size=[1, 2], num_workers=0, max_batches=8, device="cpu")'
     )
-    start(lab, page, "sweep.ipynb", code)
-    page.get_by_text("2 trials to run").wait_for()
-    page.get_by_text("Press Run to measure").wait_for()
-
-    drag_upper_handle(page, "Batch size", 2 / 12)
-    page.get_by_text("3 trials to run").wait_for()
+    lab.start(page, "sweep.ipynb", code)
+    seen(page, "2 trials to run").wait_for()
+    seen(page, "Press Run to measure").wait_for()
     press(page, "Run")
-    page.get_by_text("All measured").wait_for()
-    page.wait_for_function(f"{STARRED} && {BATCH_SIZES} === '1,2,4'")
-    page.get_by_text("dlkit.open_dataset('photos')").wait_for()
+    seen(page, "All measured").wait_for()
+    shows_one_chart_and_its_code(page, "1,2")
+    assert seen(page, "get its controls back").count() == 0
+
+    lab.save(page)
+    page.reload()
+    seen(page, "All measured").wait_for()
+    drag_upper_handle(page, "Batch size", 2 / 12)
+    seen(page, "1 trial to run").wait_for()
+    press(page, "Run")
+    seen(page, "All measured").wait_for()
+    shows_one_chart_and_its_code(page, "1,2,4")
 
     drag_upper_handle(page, "Workers", 1)
-    page.get_by_text(re.compile(r"\d\d trials to run")).wait_for()
+    seen(page, re.compile(r"\d\d trials to run")).wait_for()
     press(page, "Run")
-    page.wait_for_function("document.querySelector('.js-plotly-plot').layout.xaxis2.tickvals.length > 1")
+    page.wait_for_function(f"{PLOT}?.layout.xaxis2.tickvals.length > 1")
     press(page, "Stop")
-    page.get_by_text("Stopped").wait_for()
-    page.get_by_text(re.compile(r"\d\d trials to run")).wait_for()
+    seen(page, "Stopped").wait_for()
 
-    drag_upper_handle(page, "Batch size", 1 / 12)
-    page.wait_for_function(f"{BATCH_SIZES} === '1,2'")
-    page.wait_for_function(f"{OUTPUTS}.some(output => output.data['image/png'])")
-    lab.command(page, "docmanager:save")
+    lab.save(page)
     lab.reopen_without_kernel(page, "sweep.ipynb")
-    page.locator(".jp-RenderedPlotly img").hover(force=True)  # the stored picture stands in until then
-    page.wait_for_function(f"{STARRED} && {BATCH_SIZES} === '1,2'")
-
-    convert = [sys.executable, "-m", "nbconvert", "--to", "html", "sweep.ipynb"]
-    subprocess.run(convert, cwd=lab.folder, check=True, capture_output=True, timeout=300)
-    page.goto((lab.folder / "sweep.html").as_uri())
-    assert page.locator(".jp-RenderedImage img").evaluate("picture => picture.naturalWidth") > 300
-    assert page.get_by_text("dlkit.open_dataset('photos')").is_visible()
+    seen(page, "get its controls back").wait_for()
+    shows_one_chart_and_its_code(page, "1,2,4")
+    export(lab, page, "sweep.ipynb")
+    shows_one_chart_and_its_code(page, "1,2,4")
 
 
-def test_markup_in_a_label_or_a_note_stays_text(lab, page):
-    rows = [*grid(dataset=MARKUP, note=MARKUP), failed(128, dataset=MARKUP, note=MARKUP), *grid()]
-    save_results(frame(*rows), lab.folder / "markup.csv")
-    start(lab, page, "markup.ipynb", 'import dlkit\ndlkit.explore("markup.csv")')
+@pytest.mark.slow
+def test_after_run_all_the_tutorials_chart_is_in_view_and_an_executed_copy_exports(lab, page):
+    tutorial = Path(__file__).parents[2] / "notebooks" / "01_explore.ipynb"
+    quick = tutorial.read_text("utf-8").replace("WORKERS = [0, 4]", "WORKERS = [0, 0]")
+    (lab.folder / "tutorial.ipynb").write_text(quick, "utf-8")
+    shutil.copy(lab.folder / "tutorial.ipynb", lab.folder / "executed.ipynb")
+    page.set_viewport_size({"width": 1280, "height": 800})
+    lab.open(page, "tutorial.ipynb")
+    lab.run_all(page)
+    seen(page, "To stop, interrupt the kernel").wait_for()
+    assert page.locator(".jupyter-button:visible", has_text="Stop").count() == 0
+    seen(page, "All measured").wait_for()
+    page.wait_for_function(f"{STARRED} && {PLOT}.getBoundingClientRect().top < innerHeight - 300")
+    assert page.evaluate(f"{PLOT}.getBoundingClientRect().top") > 0
+
+    export(lab, page, "executed.ipynb", "--execute")
     page.wait_for_function(STARRED)
-    assert '<img src="x"' in page.locator(".js-plotly-plot").text_content()
+    assert seen(page, "from torch.utils.data import DataLoader").count() == 1
+
+
+def test_every_view_fits_a_narrow_window_and_markup_stays_text(lab, page):
+    wide = grid([2**n for n in range(11)], range(9), dataset=MARKUP, note=MARKUP)
+    dlkit.save_results(
+        frame(*wide, failed(128, 12, dataset=MARKUP, note=MARKUP), *grid()), lab.folder / "markup.csv"
+    )
+    lab.start(page, "markup.ipynb", 'import dlkit\ndlkit.explore("markup.csv")')
+    page.wait_for_function(STARRED)
+    assert '<img src="x"' in page.locator(".js-plotly-plot:visible").text_content()
+    for view, title in [("Batch size", "by batch size"), ("Heatmap", "and workers"), ("Overview", "setting")]:
+        page.get_by_label("View", exact=True).select_option(label=view)
+        for width in (960, 800, 360):
+            page.set_viewport_size({"width": width, "height": 900})
+            page.wait_for_function(f"{PLOT}?.layout.title.text.includes('{title}')")
+            page.wait_for_timeout(300)
+            assert faults(page) == []
     page.get_by_label("Dataset").select_option(label=MARKUP)
     page.get_by_label("View", exact=True).select_option(label="Table")
-    page.get_by_text("Start-up (s)", exact=True).last.wait_for()
+    seen(page, "Start-up (s)").wait_for()
     assert page.get_by_role("cell", name=MARKUP, exact=True).count() == 2
     assert page.locator(".jp-OutputArea").locator("img[src=x], u, mjx-container").count() == 0
     assert page.evaluate("window.ran") is None
+
+
+@pytest.mark.slow
+def test_the_report_shows_bars_and_says_why_in_jupyterlabs_viewer(lab, page):
+    dlkit.report(frame(*grid()), lab.folder / "report.html")
+    lab.open(page, "report.html")
+    viewer = page.frame_locator(".jp-HTMLViewer iframe")
+    viewer.get_by_text("needs scripts").wait_for()
+    assert viewer.get_by_text("★ batch_size=64, num_workers=4").is_visible()

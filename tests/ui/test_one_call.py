@@ -3,6 +3,7 @@ from PIL import Image
 
 from dlkit import check_dataloader_speed
 from dlkit.process.machine import hardware
+from tests.ui.panels import figures
 
 DATA = list(range(500))
 
@@ -11,19 +12,20 @@ def test_one_call_sweeps_prints_the_table_and_saves_the_report(tmp_path, capsys)
     results = check_dataloader_speed(DATA, (2, 4), [0], 10, save_to=tmp_path / "speed.html")
     assert len(results) == (2 if hardware().pin_problem else 4)
     assert results["batches"].between(1, 10).all()
-    assert "samples_per_s" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "samples_per_s" in printed
+    assert f"Saved as {tmp_path.resolve() / 'speed.html'}" in printed
     assert "Best setting" in (tmp_path / "speed.html").read_text("utf-8")
 
 
 def test_in_a_notebook_it_shows_the_table_and_the_overview(monkeypatch):
     shown = []
-    monkeypatch.setattr("plotly.io.renderers.default", "plotly_mimetype")
     monkeypatch.setattr("dlkit.ui.one_call.in_notebook", lambda: True)
     monkeypatch.setattr("dlkit.ui.one_call.show", shown.append)
-    check_dataloader_speed(DATA, [2], [0], 10)
-    table, chart = shown
-    assert "<table>" in table["text/html"]
-    assert "Throughput" in chart["application/vnd.plotly.v1+json"]["layout"]["title"]["text"]
+    results = check_dataloader_speed([[1], [1, 2]] * 99, [2], [0], 10, collate_fn=list)
+    assert set(results["status"]) == {"ok"}
+    assert "<table>" in shown[0]["text/html"]
+    assert "Throughput" in figures(shown[0]["text/html"])[0]["layout"]["title"]["text"]
 
 
 @pytest.mark.browser

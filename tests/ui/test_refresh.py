@@ -24,6 +24,7 @@ def refresh(path, code):
     return subprocess.run([sys.executable, REFRESH, path], capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 @pytest.mark.usefixtures("chromium")
 def test_refresh_stores_a_picture_and_no_widget_bar_or_local_path(tmp_path):

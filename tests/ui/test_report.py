@@ -1,7 +1,13 @@
-import pytest
+import time
 
+import pytest
+from torch.utils.data import DataLoader
+
+import dlkit
 from dlkit import report
 from tests.results.frames import failed, frame, grid, row
+from tests.ui.looks import faults
+from tests.ui.panels import figures, words
 
 MARKUP = '</script><img src="x" onerror="window.ran = true"><u>$a$</u> &amp;'
 
@@ -19,17 +25,17 @@ def test_the_report_holds_every_section(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "words"),
+    ("rows", "said"),
     [
         ([], "Nothing was measured"),
         ([failed()], "No setting can be recommended"),
         ([row(1), failed(2, note="These cannot be stacked.")], "No setting can be recommended"),
     ],
 )
-def test_a_report_with_no_winner_offers_no_code(tmp_path, rows, words):
+def test_a_report_with_no_winner_offers_no_code(tmp_path, rows, said):
     report(frame(*rows), tmp_path / "r.html")
     body = (tmp_path / "r.html").read_text("utf-8").split("<h1>")[-1]
-    assert words in body
+    assert said in body
     assert "DataLoader(" not in body
 
 
@@ -45,9 +51,59 @@ def test_the_report_draws_with_no_network_and_markup_stays_text(tmp_path, page):
     errors = []
     page.on("pageerror", errors.append)
     page.goto((tmp_path / "r.html").as_uri())
-    page.locator("#chart-0 .scatterlayer .point").first.wait_for()
-    page.locator("#chart-1 .heatmaplayer image").first.wait_for()
+    page.locator(".scatterlayer .point").first.wait_for()
+    page.locator(".heatmaplayer image").first.wait_for()
     assert (page.refused, errors, page.evaluate("window.ran")) == ([], [], None)
     assert page.locator("img, u").count() == 0
     assert page.get_by_role("cell", name=MARKUP, exact=True).count() >= 5
-    assert "</script><img" in page.locator("#chart-0").text_content()
+    assert "</script><img" in page.locator(".js-plotly-plot").first.text_content()
+
+
+@pytest.fixture(scope="module")
+def every_kind():
+    loader = DataLoader(range(400), 8)
+    with dlkit.watch(label=MARKUP) as run:
+        for _ in loader:
+            time.sleep(0.002)
+    return {
+        "Watched run": run,
+        "Diagnosis": dlkit.diagnose(run, progress=False),
+        "Advice for": dlkit.tune(run, num_workers=[0, 1], budget_s=8, progress=False),
+        "Comparison": dlkit.compare(
+            {"before": lambda n: range(999 * n), MARKUP: lambda n: range(n)}, n=[1, 9]
+        ),
+        "Compared": {
+            "before": frame(*grid()),
+            "after": frame(*grid([2**n for n in range(11)], range(9), scale=3)),
+        },
+    }
+
+
+def test_every_kind_of_result_becomes_a_report_alone_or_in_a_list(every_kind, tmp_path):
+    for heading, item in every_kind.items():
+        report(item, tmp_path / "r.html")
+        body = (tmp_path / "r.html").read_text("utf-8").split("<h1>")[-1]
+        assert f"<h2>{heading}" in body
+        assert figures(body)[0]["data"]
+        assert "stand in for the full chart" in words(body)
+        assert "<img" not in body
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("width", [360, 800])
+def test_the_report_fits_a_phone(every_kind, tmp_path, page, width):
+    report(list(every_kind.values()), tmp_path / "r.html")
+    page.set_viewport_size({"width": width, "height": 700})
+    page.goto((tmp_path / "r.html").as_uri())
+    page.locator(".heatmaplayer image").first.wait_for()
+    assert page.locator(".js-plotly-plot").count() == 5
+    assert faults(page) == []
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+@pytest.mark.parametrize(
+    ("given", "error"), [([], ValueError), (5, TypeError), ([frame(row()), None], TypeError)]
+)
+def test_what_is_no_result_is_refused(given, error, tmp_path):
+    with pytest.raises(error, match="Pass"):
+        report(given, tmp_path / "r.html")

@@ -1,0 +1,177 @@
+"""What the checks share. Each measurement is made once, when a check first asks for it."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TypeVar
+
+from dlkit.common.caveats import Caution, Caveat
+from dlkit.common.failures import Failure
+from dlkit.common.setting import Setting
+from dlkit.diagnosis import batches, images, profiling, scanning, stages
+from dlkit.diagnosis.finding import LEAST_GAIN, Finding, RemedyTrial
+from dlkit.diagnosis.worker_report import WorkerReport, report_on_worker
+from dlkit.process.machine import usable_cores
+from dlkit.study import probes
+from dlkit.study.context import TrialContext
+from dlkit.study.study import Study
+from dlkit.timing.metrics import Metrics, metrics
+from dlkit.timing.pace import Work
+from dlkit.timing.window import WindowLimits
+from dlkit.tuning.snippet import Names
+
+T = TypeVar("T")
+
+ROUNDS = 3  # of a remedy's trials, unless fewer are clear
+NO_GAIN, PLAIN_GAIN = 1.03, 3
+WINDOW_S, MOST_WINDOW_S, WINDOW_BATCHES = 0.6, 3.0, 6
+MOST_BATCHES = 100_000
+
+
+class Evidence:
+    """The measurements of one diagnosis."""
+
+    def __init__(self, study: Study, setting: Setting, names: Names) -> None:
+        plan = study.plan
+        self.study, self.setting, self.names, self.workload = study, setting, names, plan.workload
+        # A bare dataset will be given workers sooner or later, so its faults with workers count too.
+        bare = plan.workload.template is None and "num_workers" not in plan.axes
+        self.with_workers = setting.replace(num_workers=2) if bare else setting
+        trials = [study.measure(setting, repeat) for repeat in range(plan.repeats)]
+        measured = sorted(
+            (trial for trial in trials if trial.metrics), key=lambda t: t.row()["samples_per_s"]
+        )
+        usual = measured[len(measured) // 2] if measured else trials[0]
+        if usual.metrics is None:
+            raise RuntimeError(f"This setting cannot be diagnosed ({usual.status}). {usual.note}")
+        self.metrics: Metrics = usual.metrics
+        settled = {Caution.UNSETTLED, Caution.ONE_ROUND} if len(measured) > 1 else set()
+        self.caveats: list[Caveat] = [
+            each for each in usual.all_caveats if usual.status == "ok" and each.code not in settled
+        ]
+        self.batch_size = setting.batch_size or max(1, round(self.metrics.samples / self.metrics.batches))
+        batches = (self.metrics.epoch_samples or math.inf) / self.batch_size
+        self.epoch_batches = math.ceil(min(batches, MOST_BATCHES))
+        self.work: dict[str, Work] = {}
+        self.findings: list[Finding] = []
+        self._before = [self._pace(metrics(trial.trace)) for trial in measured if trial.trace]
+
+    def time_stages(self) -> None:
+        jobs, workload = [stages.time_loading], self.workload
+        jobs += [stages.time_handover] if self.setting.num_workers else []
+        jobs += [stages.time_replay] if workload.step is not None or workload.device != "cpu" else []
+        work: dict[str, Work] = {}
+        for job in jobs:
+            if isinstance(result := self._run(partial(job, self.setting)), Failure):
+                raise RuntimeError(f"The stages could not be timed apart, without workers. {result}")
+            work |= result
+        if workload.step is not None:
+            # In the loop, the step can be slowed by no more than all the other work, and cannot be sped up.
+            batch_s, step = self.metrics.batch_s, work.pop("step")
+            in_loop = batch_s * (1 - self.metrics.wait_fraction * (workload.device == "cpu"))
+            least = batch_s - sum(each.seconds for each in work.values())
+            work["step"] = replace(step, seconds=min(max(step.seconds, least), in_loop))
+        self.work = work
+
+    def seconds(self, *names: str) -> float:
+        """Return the work of some stages for one batch."""
+        return sum(self.work[name].seconds for name in names if name in self.work)
+
+    @property
+    def headroom(self) -> float:
+        """The speedup if loading were free."""
+        rest_s = self.seconds("step", "transfer")
+        return max(1.0, self.metrics.batch_s / rest_s) if rest_s else math.inf
+
+    @property
+    def waits(self) -> bool:
+        """Whether faster loading could be worth a finding."""
+        return self.headroom >= LEAST_GAIN
+
+    @property
+    def sample_bytes(self) -> float:
+        return self.contents.bytes / self.batch_size if self.contents else math.inf
+
+    def optional(self, what: str, job: Callable[[TrialContext], T]) -> T | None:
+        """Run a job that the diagnosis can do without, and say so if it fails."""
+        if isinstance(result := self._run(job), Failure):
+            self.caveats.append(Caution.LEFT_OUT(what=what, why=result))
+            return None
+        return result
+
+    @cached_property
+    def profile(self) -> profiling.Profile:
+        stage_s = {stage: self.seconds(stage) for stage in ("fetch", "collate")}
+        job = partial(profiling.profile, self.setting, stage_s)
+        return self.optional("the profile", job) or profiling.Profile()
+
+    @cached_property
+    def contents(self) -> batches.Contents | None:
+        return self.optional("the look at a batch", partial(batches.look_at_batches, self.setting))
+
+    @cached_property
+    def decoding(self) -> images.Decoding | None:
+        return self.optional("the check on images", partial(images.measure_decoding, self.setting))
+
+    @cached_property
+    def scan(self) -> scanning.Scan | None:
+        job = partial(scanning.scan_samples, self.setting)
+        return None if self.workload.is_stream else self.optional("slow samples", job)
+
+    @cached_property
+    def reports(self) -> list[WorkerReport]:
+        """What each worker saw, at `with_workers`."""
+        setting, survey = self.with_workers, self.study.guards.survey
+        if not setting.num_workers:
+            return []
+        keys = [] if isinstance(survey, Failure) else survey.keys
+        read = partial(report_on_worker, keys, self.workload.is_batched(setting))
+        found = self.optional("the checks on workers", partial(probes.in_workers, setting, read))
+        return found[0] if found else []
+
+    def bound(self, saved: Mapping[str, float]) -> float:
+        """Return the speedup if each of these stages lost this share of its work."""
+        rest = {name: 1 - min(1.0, saved.get(name, 0.0)) for name in self.work}
+        less = {name: Work(rest[name] * w.seconds, rest[name] * w.cpu_s) for name, w in self.work.items()}
+        tables = (
+            stages.stage_times(work, self.setting.num_workers, usable_cores()) for work in (self.work, less)
+        )
+        before, after = (stages.slowest_lane(table)[1] for table in tables)
+        bound = before / max(after, 1e-9)
+        return bound if "step" in saved else min(bound, self.headroom)
+
+    def gain(self, trial: RemedyTrial, least: float) -> float:
+        """Measure a remedy in turns with the loader as it is. NaN means that it could not be tried."""
+        plan, after = self.study.plan, list[float]()
+        window_s = min(MOST_WINDOW_S, max(WINDOW_S, WINDOW_BATCHES * self.seconds("step")))
+        limits = WindowLimits(min_s=window_s / 2, max_s=window_s, max_batches=plan.max_batches)
+        for done in range(1, max(ROUNDS, plan.repeats) + 1):
+            if isinstance(trace := self.study.run(partial(trial, limits)), Failure):
+                break
+            after.append(self._pace(metrics(trace)))
+            ratio = statistics.median(self._before) / statistics.median(after)
+            if done >= plan.repeats and ratio < NO_GAIN:
+                break
+            if ratio < PLAIN_GAIN and (again := self.study.measure(self.setting, limits=limits).trace):
+                self._before.append(self._pace(metrics(again)))
+            if done >= max(2, plan.repeats) and min(self._before) > least * max(after):
+                break
+        if not after:
+            return math.nan
+        ratio = statistics.median(self._before) / statistics.median(after)
+        return ratio if min(self._before) > statistics.median(after) else min(ratio, 1.0)
+
+    def _pace(self, found: Metrics) -> float:
+        """Return the seconds for a sample, over a whole epoch of the user's if its length is known."""
+        samples = self.metrics.epoch_samples
+        if not (samples and found.epoch_samples and found.epoch_s):
+            return 1 / found.samples_per_s
+        return (found.epoch_s + (samples - found.epoch_samples) / found.samples_per_s) / samples
+
+    def _run(self, job: Callable[[TrialContext], T]) -> T | Failure:
+        result = self.study.run(job)
+        if isinstance(result, Failure) and result.status == "error" and self.setting.num_workers:
+            return self.study.run(partial(stages.as_a_worker, job))
+        return result

@@ -1,0 +1,54 @@
+"""What a check finds."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from dlkit.common.words import number
+from dlkit.study.context import TrialContext
+from dlkit.timing.trace import Trace
+from dlkit.timing.window import WindowLimits
+
+LEAST_GAIN, LEAST_BOUND = 1.15, 1.3
+HIGHEST_BOUND = 100  # above this, what is left of a batch is too little to have been timed well
+
+RemedyTrial = Callable[[WindowLimits, TrialContext], Trace]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault, or a cause of slowness. A cause has `saves` or `trial`, and counts only if it gains enough."""
+
+    check: str
+    evidence: str
+    advice: str
+    code: str = ""
+    saves: Mapping[str, float] = field(default_factory=dict)  # the share of each stage that it may remove
+    trial: RemedyTrial | None = None  # of the remedy, on a copy
+    least: float = LEAST_GAIN
+    gain: float = math.nan  # measured
+    bound: float = math.nan
+
+    @property
+    def promise(self) -> float:
+        """The gain if it was measured, or else the bound, or else 0."""
+        return next((each for each in (self.gain, self.bound) if not math.isnan(each)), 0.0)
+
+    @property
+    def worth(self) -> str:
+        """Say what the remedy would gain, if that is known."""
+        if not math.isnan(self.gain):
+            return f"Tried on a copy, the remedy ran {number(self.gain)} times as fast."
+        if self.bound > HIGHEST_BOUND:
+            return (
+                f"Not tried. It is nearly all of the time, so the bound on the gain is above {HIGHEST_BOUND}."
+            )
+        if not math.isnan(self.bound):
+            return (
+                f"Not tried. Its share of the time sets a bound: at most {number(self.bound)} times as fast."
+            )
+        return ""
+
+    def row(self) -> dict[str, object]:
+        advice = "\n\n".join(filter(None, [f"{self.advice} {self.worth}".strip(), self.code]))
+        return {"check": self.check, "evidence": self.evidence, "advice": advice, "gain": self.gain}

@@ -1,0 +1,78 @@
+"""Wrappers that hide the batched fetch of a dataset inside them."""
+
+import inspect
+import random
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch.utils.data import ConcatDataset, Subset
+
+from dlkit.common.setting import Setting
+from dlkit.diagnosis import recipes
+from dlkit.study.context import TrialContext
+from dlkit.study.workload import Workload
+
+DEPTH = 8
+TIME_S = 0.3
+
+
+class Wrapper(NamedTuple):
+    path: str  # from the dataset
+    wrapper: Any
+    name: str  # of the attribute that holds the dataset inside; empty for a ConcatDataset
+    hidden: Any  # a dataset somewhere inside, whose batched fetch is never called
+
+
+def hiding_wrappers(dataset: Any) -> list[Wrapper]:
+    """Return every wrapper on the way to a batched fetch that has none itself. No user's code is called."""
+    found: list[Wrapper] = []
+
+    def batched_inside(path: str, each: Any, depth: int) -> Any:
+        batched = inspect.getattr_static(each, "__getitems__", None) is not None
+        if (batched and not isinstance(each, Subset)) or not depth:
+            return each if batched else None
+        parts = [(name, batched_inside(path + step, part, depth - 1)) for name, step, part in _parts(each)]
+        name, hidden = next((pair for pair in parts if pair[1] is not None), ("", None))
+        if hidden is not None and not batched:
+            found.append(Wrapper(path, each, name, hidden))
+        return hidden
+
+    batched_inside("", dataset, DEPTH)
+    return found
+
+
+def time_hidden_fetch(size: int, context: TrialContext) -> tuple[float, float]:
+    """Return the seconds for so many samples of the hidden dataset: one by one, and in one call."""
+    part = hiding_wrappers(context.workload.dataset)[0].hidden
+    keys = random.choices(range(len(part)), k=2 * size + 1)
+    _ = part[keys.pop()]
+    started = time.perf_counter()
+    part.__getitems__(keys[:size])
+    between, count = time.perf_counter(), 0
+    while count < size and time.perf_counter() - between < TIME_S:
+        _ = part[keys[size + count]]
+        count += 1
+    return (time.perf_counter() - between) * size / count, between - started
+
+
+def fetching_in_batches(_setting: Setting, context: TrialContext, undo: ExitStack) -> Workload:
+    for _, wrapper, name, _ in hiding_wrappers(context.workload.dataset):
+        many = (
+            partial(recipes.fetch_through, wrapper, name) if name else partial(recipes.fetch_parts, wrapper)
+        )
+        vars(wrapper)["__getitems__"] = many
+        undo.callback(vars(wrapper).pop, "__getitems__", None)
+    return context.workload
+
+
+def _parts(wrapper: Any) -> Iterator[tuple[str, str, Any]]:
+    """Yield each dataset that this one holds, with its attribute's name and the code that leads to it."""
+    if getattr(type(wrapper), "__getitem__", None) is ConcatDataset.__getitem__:
+        yield from (("", f".datasets[{place}]", part) for place, part in enumerate(wrapper.datasets))
+        return
+    for name, value in (inspect.getattr_static(wrapper, "__dict__", None) and vars(wrapper).items()) or ():
+        if hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__"):
+            yield name, f".{name}", value

@@ -1,0 +1,105 @@
+"""The kernel's global choices, which a fork inherits and a spawned child must be given."""
+
+import multiprocessing
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path, PurePath
+from pkgutil import resolve_name
+from typing import Any
+
+from dlkit.common.setting import default_start_method
+from dlkit.process.restoring import own_modules
+
+LONGEST_TEXT = 4096
+_CONSTANT = re.compile(r"[A-Z][A-Z0-9_]*")  # other variables may be state that goes with an open file
+
+# The module, and its functions that get and set a choice.
+_SWITCHES = (
+    ("torch", "get_default_dtype", "set_default_dtype"),
+    ("torch", "get_float32_matmul_precision", "set_float32_matmul_precision"),
+    ("torch", "get_deterministic_debug_mode", "set_deterministic_debug_mode"),
+    ("torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy"),
+    *(
+        ("torch.backends.cuda", f"{kind}_sdp_enabled", f"enable_{kind}_sdp")
+        for kind in ("flash", "mem_efficient", "math", "cudnn")
+    ),
+    ("cv2", "getNumThreads", "setNumThreads"),
+    ("cv2", "useOptimized", "setUseOptimized"),
+    ("torchvision", "get_image_backend", "set_image_backend"),
+)
+# Each object, and the attributes of it that are choices.
+_FLAGS = {
+    "torch.backends:cudnn": "enabled benchmark deterministic allow_tf32",
+    "torch.backends:mkldnn": "enabled deterministic",
+    "torch.backends.cuda:matmul": "allow_fp16_reduced_precision_reduction fp32_precision",
+    "torch.backends.cudnn:conv": "fp32_precision",
+    "torch.backends.cudnn:rnn": "fp32_precision",
+    "torch:backends": "fp32_precision",
+    "PIL.Image:": "MAX_IMAGE_PIXELS",
+    "PIL.ImageFile:": "LOAD_TRUNCATED_IMAGES MAXBLOCK",
+    "PIL.PngImagePlugin:": "MAX_TEXT_CHUNK MAX_TEXT_MEMORY",
+}
+_UNREADABLE = (AttributeError, RuntimeError)  # in this version, or once torch's newer switches were used
+
+
+def _main_is_importable() -> bool:
+    return Path(getattr(sys.modules["__main__"], "__file__", None) or "").is_file()
+
+
+def _choices() -> dict[tuple[str, ...], Any]:
+    found: dict[tuple[str, ...], Any] = {}
+    for module, get, set_ in _SWITCHES:
+        with suppress(KeyError, *_UNREADABLE):
+            found[module, get, set_] = getattr(sys.modules[module], get)()
+    for owner, names in _FLAGS.items():
+        for name in names.split() if owner.partition(":")[0] in sys.modules else ():
+            with suppress(*_UNREADABLE):
+                found[owner, name] = getattr(resolve_name(owner), name)
+    return found
+
+
+def _constants() -> dict[str, dict[str, Any]]:
+    def is_plain(value: Any) -> bool:
+        short = type(value) is str and len(value) < LONGEST_TEXT
+        return short or type(value) in (bool, int, float, type(None)) or issubclass(type(value), PurePath)
+
+    return {
+        name: {
+            key: value for key, value in vars(module).items() if _CONSTANT.fullmatch(key) and is_plain(value)
+        }
+        for name, module in own_modules().items()
+    }
+
+
+@dataclass(frozen=True)
+class ProcessDefaults:
+    """The kernel's global choices that change how data loads or a step runs."""
+
+    start_method: str = field(default_factory=default_start_method)
+    main_is_importable: bool = field(default_factory=_main_is_importable)
+    authkey: bytes = field(default_factory=lambda: bytes(multiprocessing.current_process().authkey))
+    choices: dict[tuple[str, ...], Any] = field(default_factory=dict)
+    constants: dict[str, dict[str, Any]] = field(default_factory=dict)  # in the user's modules
+
+    @classmethod
+    def for_spawning(cls) -> "ProcessDefaults":
+        return cls(choices=_choices(), constants=_constants())
+
+    def apply(self) -> None:
+        """Make the same choices here. Only those that differ are set, as some are slow to set."""
+        multiprocessing.set_start_method(self.start_method, force=True)
+        multiprocessing.current_process().authkey = self.authkey  # for a Manager that the dataset uses
+        for (owner, name, *setter), value in self.choices.items():
+            with suppress(*_UNREADABLE):
+                if setter and getattr(import_module(owner), name)() != value:
+                    getattr(import_module(owner), setter[0])(value)
+                elif not setter and getattr(resolve_name(owner), name) != value:
+                    setattr(resolve_name(owner), name, value)
+
+    def apply_constants(self) -> None:
+        """Give the user's modules that are imported by now the plain values that they have in the kernel."""
+        for name in self.constants.keys() & sys.modules.keys():
+            vars(sys.modules[name]).update(self.constants[name])

@@ -1,0 +1,94 @@
+"""Which runs of one dataset may be pooled, and which differ by more than noise."""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from dlkit.results.columns import CONTEXT, SETTING, blames_data, to_frame
+from dlkit.results.ties import setting_errors
+
+RUN_SPREAD = 0.04  # how far a machine's speed moves from one run to the next
+REACH = 3  # standard errors
+CHANGED_SHARE = 0.25  # of the shared settings; fewer may be outliers
+
+
+class Speed(NamedTuple):
+    """One setting in one run. The rate is NaN if the setting gave an error or wrong data."""
+
+    samples_per_s: float
+    error: float
+    bad_data: bool = False
+
+
+Speeds = Mapping[Hashable, Speed]
+
+
+def distinct(results: pd.DataFrame) -> pd.DataFrame:
+    """Leave out rows that were loaded before, allowing for the digits that a spreadsheet drops."""
+    keys = results[[*CONTEXT, *SETTING, "run", "repeat", "status", "samples"]]
+    rate = results["samples_per_s"].map("{:.6g}".format)
+    return results[~keys.assign(rate=rate).duplicated().to_numpy()].reset_index(drop=True)
+
+
+def joined(*frames: pd.DataFrame) -> pd.DataFrame:
+    """Join results, oldest first. A trial that did not work gives way to a later attempt at it."""
+    rows = distinct(pd.concat([frame for frame in frames if len(frame)] or [to_frame()]))
+    retried = rows.duplicated([*CONTEXT, *SETTING, "repeat"], keep="last") & (rows["status"] != "ok")
+    return rows[~retried].reset_index(drop=True)
+
+
+def differ(one: Speeds, other: Speeds) -> bool:
+    """Say whether two runs differ at their shared settings by more than noise explains."""
+    pairs = [(one[setting], other[setting]) for setting in one.keys() & other.keys()]
+    flipped = [(a, b) for a, b in pairs if math.isnan(a.samples_per_s) != math.isnan(b.samples_per_s)]
+    if len(flipped) > len(pairs) / 2 or any(a.bad_data or b.bad_data for a, b in flipped):
+        return True
+    gaps = np.array([math.log(a.samples_per_s / b.samples_per_s) for a, b in pairs])
+    errors = np.array([math.hypot(a.error, b.error) for a, b in pairs])[~np.isnan(gaps)]
+    if not len(gaps := gaps[~np.isnan(gaps)]):
+        return False
+    overall = abs(np.median(gaps)) > REACH * math.hypot(RUN_SPREAD, errors.mean() / math.sqrt(len(gaps)))
+    return bool(overall or np.mean(abs(gaps) > REACH * np.hypot(RUN_SPREAD, errors)) >= CHANGED_SHARE)
+
+
+def runs_kept_apart(trials: pd.DataFrame) -> "pd.Series[str]":
+    """Name each trial's pool of runs by the first of them. It is missing where all the runs agree."""
+    names = pd.Series(pd.NA, index=trials.index, dtype="string")
+    several = trials.groupby(list(CONTEXT), dropna=False)["run"].transform("nunique") > 1
+    for _, rows in trials[several].fillna({"run": ""}).groupby(list(CONTEXT), dropna=False):
+        pools = _pools({run: {} for run in sorted(set(rows["run"]))} | _speeds(rows))
+        if len(set(pools.values())) > 1:
+            names[rows.index] = rows["run"].map(pools)
+    return names
+
+
+def _speeds(trials: pd.DataFrame) -> dict[str, dict[Hashable, Speed]]:
+    rows = trials[trials["status"].isin(["ok", "error", "wrong_data"])]
+    rows = rows.assign(setting=rows.groupby(list(SETTING), dropna=False).ngroup())
+    rates = rows["samples_per_s"].where((rows["status"] == "ok") & (rows["samples_per_s"] > 0))
+    cell = rows.groupby(["run", "setting"]).ngroup()
+    cells = rows.groupby(cell)[["run", "setting"]].first()
+    errors = setting_errors(rates, rows["samples_per_s_error"], cell)
+    rate, bad_data = rates.groupby(cell).median(), blames_data(rows).groupby(cell).any()
+    found: dict[str, dict[Hashable, Speed]] = {}
+    for run, setting, speed in zip(
+        cells["run"], cells["setting"], map(Speed, rate, errors, bad_data), strict=True
+    ):
+        found.setdefault(run, {})[setting] = speed
+    return found
+
+
+def _pools(runs: Mapping[str, Speeds]) -> dict[str, str]:
+    """Put each run, oldest first, in the latest pool that it agrees with, or else does not contradict."""
+    pools: dict[str, dict[Hashable, Speed]] = {}
+    names = {}
+    for run, speeds in runs.items():
+        fitting = [name for name in reversed(pools) if not differ(pools[name], speeds)]
+        sharing = [name for name in fitting if pools[name].keys() & speeds.keys()]
+        contradicts = len(fitting) < len(pools)
+        names[run] = name = [*sharing, *fitting[: not contradicts], run][0]
+        pools[name] = {**speeds, **pools.get(name, {})}
+    return names

@@ -1,0 +1,157 @@
+"""What a report says of each kind of result."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from dlkit import plot
+from dlkit.common import cards
+from dlkit.common.words import duration, number, shareable
+from dlkit.diagnosis.result import Diagnosis
+from dlkit.plot.charts import chart
+from dlkit.plot.stages import stage_chart
+from dlkit.results.columns import CONTEXT
+from dlkit.results.comparison import COLUMNS, CONFIDENCE
+from dlkit.results.storage import with_shareable_notes
+from dlkit.tuning.advice import Advice
+from dlkit.ui import embed, fragments
+from dlkit.ui.view import advised_groups
+from dlkit.watching.watch import Watch
+
+_TRIALS = (
+    "A trial is one DataLoader setting, run in a process of its own unless its isolation is "
+    "<code>none</code>.",
+    "Throughput is samples divided by elapsed time in the steady state. Start-up, the batches queued during "
+    "it and the end of an epoch are left out.",
+    "Start-up is the wait for the first batch. Epoch time is projected for an epoch after the first, restart "
+    "included. CPU and memory cover the loop and its workers.",
+    "Figures are medians over repeats. Spread is the range of the repeats as a share of their median.",
+    "A setting that failed, or delivered other samples than zero workers do, is shown but never recommended. "
+    "Datasets, machines, devices and steps are never pooled.",
+    "With no step, figures say how fast data can arrive, not how fast training would run.",
+)
+_TIES = (
+    "Settings whose distance from the fastest is within their errors are tied. The recommended one is the "
+    "cheapest of those: the fewest workers, then the least memory."
+)
+_ADVICE = "Advice is the setting with the shortest epoch in interleaved trials. The star follows it."
+_DIAGNOSIS = (
+    "A finding's gain was measured with its remedy applied. A bound comes from its share of the time."
+)
+_WATCH = "A watched run is the real loop. A wait is time spent inside the loader, and a step is all the rest."
+_COMPARISON = (
+    f"Candidates took turns. A speedup comes from their paired times, with its {CONFIDENCE:.0%} confidence "
+    "interval. A loader's time is an epoch, projected from a short trial with any step in the loop."
+)
+_MOST_VERDICTS = 6
+
+
+class Chapter(NamedTuple):
+    subjects: list[str]
+    sections: dict[str, str]  # HTML by heading
+    method: Sequence[str]  # HTML
+
+
+def of_results(results: pd.DataFrame, advice: Sequence[Advice]) -> Chapter:
+    groups = advised_groups(with_shareable_notes(results), advice, "samples_per_s")
+    advised = {label for each in advice for label in each.results["dataset"]}
+    others = [group for group in groups if group.records[0]["dataset"] not in advised]
+    charts = [embed.chart(chart(groups, "Overview", "samples_per_s"), fragments.fastest_bars(groups))]
+    if any(len(group.records) > 1 for group in groups):
+        charts.append(embed.chart(chart(groups, "Heatmap", "samples_per_s"), ""))
+    sections = {
+        "Compared": fragments.ratios(groups),
+        "Best setting": (others and fragments.best_settings(others))
+        or "<p>Nothing was measured.</p>" * (not groups),
+        "Charts": '<div class="beside">{}</div>'.format("".join(charts)),
+        "Failures": fragments.notes_table(groups, failures=True) or "<p>No setting failed.</p>",
+        "Caveats": fragments.notes_table(groups, failures=False),
+        "Every setting": fragments.settings_table(groups),
+        "Machine": _conditions(results) if groups else "",
+    }
+    return Chapter(list(map(str, results["dataset"].unique())), sections, [*_TRIALS, *[_TIES] * bool(others)])
+
+
+def of_advice(advice: Advice, *, with_trials: bool) -> Chapter:
+    labels = list(map(str, advice.results["dataset"].unique()))
+    trials = of_results(advice.results, [advice]) if with_trials and labels else Chapter(labels, {}, [])
+    sections = {" for ".join(["Advice", *labels]): advice._repr_html_(), **trials.sections}
+    return Chapter(labels, sections, [_ADVICE, *trials.method])
+
+
+def of_diagnosis(diagnosis: Diagnosis) -> Chapter:
+    stages, figure = (
+        diagnosis.stages[diagnosis.stages["seconds"] > 0],
+        stage_chart(diagnosis.stages, diagnosis.bottleneck),
+    )
+    bars = cards.bars(
+        (stage, seconds, duration(seconds), stage == diagnosis.bottleneck)
+        for stage, seconds in zip(stages["stage"], stages["effective_s"], strict=True)
+    )
+    return Chapter(
+        [],
+        {"Diagnosis": diagnosis._repr_html_() + (embed.chart(figure, bars) if figure else "")},
+        [_DIAGNOSIS],
+    )
+
+
+def of_watch(run: Watch) -> Chapter:
+    bars = cards.bars(
+        (f"{row['loader']}, {part}", share, f"{share:.0%}", False)
+        for row in run.summary.to_dict("records")
+        for part, share in (("waiting", row["wait_fraction"]), ("in the step", 1 - row["wait_fraction"]))
+    )
+    html = run._repr_html_() + embed.chart(plot.timeline(run), bars)
+    return Chapter([run.label] if run.label else [], {"Watched run": html}, [_WATCH])
+
+
+def of_comparison(comparison: pd.DataFrame) -> Chapter:
+    axes = [name for name in comparison.columns if name not in COLUMNS]
+    comparison = comparison.assign(note=comparison["note"].fillna("").map(shareable))
+    rows: list[dict[Any, Any]] = comparison.to_dict("records")
+    for row in rows:
+        row["name"] = ", ".join([str(row["candidate"]), *(f"{axis}={row[axis]}" for axis in axes)])
+    timed = [row for row in rows if pd.notna(row["speedup"])]
+    baseline = next((row["candidate"] for row in timed if row["verdict"] == "baseline"), None)
+    verdicts = "".join(
+        cards.headline(_verdict(row, baseline)) for row in timed if row["candidate"] != baseline
+    )
+    bars = cards.bars(
+        (row["name"], row["speedup"], f"{number(row['speedup'])} times", False) for row in timed
+    )
+    table = cards.table(["Candidate", "Verdict"], ["Time", "Speedup"], map(_comparison_row, rows))
+    card = cards.cards(verdicts) if verdicts and len(timed) <= _MOST_VERDICTS else ""
+    html = card + embed.chart(plot.speedup(comparison), bars) + table
+    html += cards.remarks(dict.fromkeys(f"{row['candidate']}: {row['note']}" for row in rows if row["note"]))
+    return Chapter(list(map(str, comparison["candidate"].unique())), {"Comparison": html}, [_COMPARISON])
+
+
+def _verdict(row: dict[Any, Any], baseline: object) -> str:
+    interval = f"{CONFIDENCE:.0%} interval {number(row['speedup_low'])} to {number(row['speedup_high'])}"
+    if row["verdict"] == "no difference":
+        return f"{row['name']} cannot be told apart from {baseline} ({interval})."
+    return f"{row['name']} is {number(row['speedup'])} times as fast as {baseline} ({interval})."
+
+
+def _comparison_row(row: dict[Any, Any]) -> str:
+    verdict = (
+        cards.cell(row["verdict"], "words") if pd.notna(row["verdict"]) else cards.cell("failed", "words bad")
+    )
+    figures = (
+        write(row[name]) if pd.notna(row[name]) else None
+        for name, write in (("seconds", duration), ("speedup", number))
+    )
+    return cards.cell(row["name"], "words") + verdict + "".join(cards.cell(each, "lines") for each in figures)
+
+
+def _conditions(results: pd.DataFrame) -> str:
+    names = [*CONTEXT, "isolation", "torch_version"]
+    rows = [
+        "".join(cards.cell(value, "words") for value in values)
+        + cards.cell(trials["run"].astype("string").str[: len("YYYY-MM-DD")].min(), "words lines")
+        + cards.cell(len(trials))
+        for values, trials in results.groupby(names, dropna=False, sort=False)
+    ]
+    headings = ["Dataset", "Machine", "Device", "Step", "Ranks", "Isolation", "torch", "Date"]
+    return cards.table(headings, ["Trials"], rows)

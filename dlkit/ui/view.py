@@ -1,0 +1,91 @@
+"""The chart and the answer under the explorer's controls."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import pandas as pd
+
+from dlkit.common import cards
+from dlkit.plot import panels
+from dlkit.plot.charts import CHARTS, chart
+from dlkit.results.columns import blames_data
+from dlkit.results.groups import Group, split
+from dlkit.results.runs import joined
+from dlkit.results.storage import with_shareable_notes
+from dlkit.tuning.advice import Advice
+from dlkit.ui import embed, fragments
+from dlkit.ui.state import State
+
+
+def view(state: State) -> tuple[str, str, str]:
+    """Return the view as HTML, as HTML that may be shared, and as text."""
+    rows, advice = state.shown(), state.shown_advice()
+    if state.datasets:
+        rows = rows.assign(note=rows["note"].map(_in_the_controls_words, na_action="ignore"))
+    groups = advised_groups(rows, advice.values(), state.controls.metric.value)
+    html = saved = _html(state, groups, advice)
+    if (shareable := with_shareable_notes(rows))["note"].tolist() != rows["note"].tolist():
+        saved = _html(state, advised_groups(shareable, advice.values(), state.controls.metric.value), advice)
+    lines = [": ".join(filter(None, [group.name, panels.headline(group)])) for group in groups]
+    return html, cards.shareable_html(saved), "\n".join(lines)
+
+
+def advised_groups(results: pd.DataFrame, advice: Iterable[Advice], metric: str) -> list[Group]:
+    """Split results, with the star on the advised setting wherever there is advice, so that both agree."""
+    stars = {}
+    for each in advice:
+        options, trials = {**each.settings, "torch_threads": each.torch_threads}, each.results
+        if trials.empty:
+            continue
+        label, step = trials["dataset"].iloc[0], trials["step"].iloc[0]
+        stars[label, step] = options
+        own = results[(results["dataset"] == label) & (results["step"] == step) & (results["status"] == "ok")]
+        added = blames_data(trials) | (_having(trials, options) & (not _having(own, options).any()))
+        results = joined(results, with_shareable_notes(trials[added]))
+    groups = split(results, metric)
+    keys = [(group.records[0]["dataset"], group.records[0]["step"]) for group in groups]
+    return [g.starring(stars[key]) if key in stars else g for g, key in zip(groups, keys, strict=True)]
+
+
+def _having(rows: pd.DataFrame, options: Mapping[str, object]) -> "pd.Series[bool]":
+    same = [
+        rows[name].isna() if value is None else rows[name].isin([value]) for name, value in options.items()
+    ]
+    return pd.concat(same, axis="columns").all(axis="columns")
+
+
+def _html(state: State, groups: Sequence[Group], advice: Mapping[str, Advice]) -> str:
+    found = "".join(
+        cards.heading(f"Find best, for {label}") + _advice_card(each) for label, each in advice.items()
+    )
+    if not groups:
+        hint = "Press Run to measure these settings." if state.datasets else "No results match."
+        return cards.block(
+            found or cards.cards(cards.headline("Nothing measured here yet") + cards.paragraph(hint))
+        )
+    others = [group for group in groups if group.records[0]["dataset"] not in advice]
+    answer = f"<div>{found}{fragments.best_settings(others, state.names)}</div>"
+    name, failures = state.controls.view.value, fragments.notes_table(groups, failures=True)
+    if name not in CHARTS:
+        table = fragments.settings_table(groups) + fragments.notes_table(groups, failures=False)
+        return cards.block(
+            fragments.ratios(groups), *([answer, table] if found else [table, answer]), failures
+        )
+    figure = embed.chart(chart(groups, name, state.controls.metric.value), fragments.fastest_bars(groups))
+    main = f'<div class="main">{figure}</div>'
+    # Where there is no room for both, what was last asked for comes first.
+    both = f'<div class="beside">{main}{answer}</div>'
+    if found:
+        both = f'<div class="beside" style="flex-direction:row-reverse">{answer}{main}</div>'
+    return cards.block(fragments.ratios(groups), both, failures)
+
+
+def _advice_card(advice: Advice) -> str:
+    """Advice to keep a setting has no code, but here it replaces a card that had."""
+    html = _in_the_controls_words(advice._repr_html_())
+    if "<pre" in html or blames_data(advice.results).any():
+        return html
+    return html + cards.cards(cards.paragraph("What you have is:", "quiet") + cards.code_block(advice.code))
+
+
+def _in_the_controls_words(text: str) -> str:
+    return text.replace("budget_s", "the Time limit")

@@ -1,0 +1,1 @@
+"""`watch`: recording the user's own loop, and replaying its steps."""

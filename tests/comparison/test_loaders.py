@@ -1,0 +1,79 @@
+"""Loaders compared as they stand, by real trials."""
+
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import dlkit
+from tests.routes import needs_fork
+
+QUICK = {"repeats": 2, "device": "cpu"}
+
+
+class Waiting:
+    def __init__(self, seconds, length=10**6):
+        self.seconds, self.length = seconds, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return index
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        return iter(int, 1)
+
+
+@needs_fork
+def test_the_gain_is_that_of_the_whole_loop_however_long_the_epoch():
+    trained = []
+
+    def step(batch):
+        trained.append(batch)
+        time.sleep(0.05)
+
+    loaders = {"before": DataLoader(Waiting(0.025), 4), "after": DataLoader(Waiting(0), 4)}
+    found = dlkit.compare(loaders, step=step, **QUICK)
+    assert found["verdict"].tolist() == ["baseline", "faster"]
+    assert 1.5 < found["speedup"][1] < 6  # loading alone gains a thousand times
+    assert found["seconds"][1] >= 0.05 * 10**6 / 4
+    assert list(found.columns) == list(dlkit.compare({"a": lambda: [1]}, repeats=1).columns)
+    assert not trained
+
+
+def test_a_tensor_loader_and_a_watched_step_take_part_and_a_shorter_epoch_is_pointed_out():
+    with dlkit.watch() as run:
+        for _ in DataLoader(range(20)):
+            time.sleep(0.005)
+    rows = torch.zeros(4000, 2)
+    loaders = {"torch": DataLoader(rows, 8), "tensors": dlkit.TensorDataLoader(rows[:1000], 8)}
+    found = dlkit.compare(loaders, step=run, **QUICK)
+    assert found["seconds"][1] > 125 * 0.004
+    assert "about 1,000 samples, the baseline's 4,000" in found["note"][1]
+
+
+def test_a_loader_that_fails_is_a_row_and_streams_are_timed_by_the_sample():
+    loaders = {"endless": DataLoader(Endless(), 4), "broken": DataLoader([None] * 9, 4)}
+    with pytest.warns(UserWarning, match="'broken' failed"):
+        found = dlkit.compare(loaders, budget_s=0.1, device="cpu")
+    assert "for one sample" in found["note"][0]
+    assert [len(times) for times in found["times"]] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("others", "options", "words"),
+    [({}, {"num_workers": [1]}, "num_workers does not apply"), ({"b": list}, {}, "DataLoaders only")],
+)
+def test_bad_input_is_refused(others, options, words):
+    with pytest.raises(TypeError, match=words):
+        dlkit.compare({"a": DataLoader([1]), **others}, **options)
+
+
+def test_among_functions_step_is_an_axis():
+    found = dlkit.compare({"a": lambda step: range(0, 9, step)}, step=[1, 2], repeats=1)
+    assert found["step"].tolist() == [1, 2]

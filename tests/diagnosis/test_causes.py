@@ -1,0 +1,218 @@
+import math
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+import dlkit
+from dlkit.diagnosis import recipes
+from dlkit.diagnosis.pasting import pasteable
+from tests import zoo
+from tests.routes import both_routes_slowly
+
+OPTIONS = {"progress": False, "device": "cpu", "torch_threads": 1}
+slow = pytest.mark.slow
+
+
+def paste(row, **names):
+    exec(row.advice.partition("\n\n")[2], names)
+    return names
+
+
+def checks(found):
+    return found.findings.set_index("check")
+
+
+def sentence(index):
+    return torch.full((4 + 200 * (index % 16 == 0) + index % 7,), index + 1)
+
+
+def pad(samples):
+    return pad_sequence(samples, batch_first=True)
+
+
+@both_routes_slowly
+def test_bucketed_batches_are_tried_and_the_pasted_loader_has_every_sample(route):
+    loader = DataLoader(zoo.Made(sentence, 1000), 32, shuffle=True, collate_fn=pad)
+    found = dlkit.diagnose(loader, step=lambda ids: time.sleep(1e-4 * ids.shape[1]), **OPTIONS | route)
+    row = checks(found).loc["padding"]
+    assert row.gain > 2
+    assert "changes training" in row.advice
+    assert "in pad, test_causes.py line" in row.evidence
+    batches = list(paste(row, loader=loader)["loader"])
+    assert sorted(torch.cat([batch[:, 0] for batch in batches]).tolist()) == list(range(1, 1001))
+    assert sum(batch.numel() for batch in batches) < sum(batch.numel() for batch in loader) / 4
+
+
+@slow
+@pytest.mark.parametrize("left", [False, True])
+def test_padding_to_a_fixed_length_gets_a_bound(left):
+    def fixed(index):
+        ids = sentence(index)
+        return torch.nn.functional.pad(ids, (256 - len(ids), 0) if left else (0, 256 - len(ids)), value=-1)
+
+    row = checks(dlkit.diagnose(zoo.Made(fixed, 1000), batch_size=32, num_workers=0, step=0.01, **OPTIONS))
+    assert math.isnan(row.gain["padding"])
+    assert "bound" in row.advice["padding"]
+
+
+@both_routes_slowly
+def test_a_batched_fetch_is_found_through_nested_wrappers_which_stay_as_they_were(route):
+    joined = ConcatDataset([zoo.Batched(length=50), Subset(zoo.Batched(), range(100, 150))])
+    loader = DataLoader(Subset(joined, range(99, -1, -1)), 8)
+    row = checks(dlkit.diagnose(loader, **OPTIONS | route)).loc["hidden_batched_fetch"]
+    assert row.gain > 2
+    assert not hasattr(joined, "__getitems__")
+    paste(row, loader=loader)
+    assert hasattr(joined, "__getitems__")
+    assert torch.cat(list(loader)).tolist() == [*range(149, 99, -1), *range(49, -1, -1)]
+
+
+@slow
+def test_a_step_that_needs_the_list_of_tensors_is_still_tried_with_one():
+    loader = DataLoader(zoo.Made(lambda index: {"ids": [index] * 100}, 4000), 16, num_workers=1)
+    found = dlkit.diagnose(loader, step=lambda batch: torch.stack(batch["ids"]), **OPTIONS)
+    assert found.findings.check[0] == "small_tensors"
+    assert found.findings.gain[0] > 2
+    assert next(iter(paste(found.findings.iloc[0], loader=loader)["loader"]))["ids"].shape == (16, 100)
+
+
+@slow
+def test_fields_of_several_kinds_are_joined_kind_by_kind():
+    def sample(index):
+        sizes = {f"size{n}": torch.tensor(n / 2) for n in range(40)}
+        ids = {f"id{n}": torch.tensor(2**40 + n) for n in range(40)}
+        return {**sizes, **ids, "name": f"row {index}", "label": index, "place": torch.zeros(3)}
+
+    loader = DataLoader(zoo.Made(sample, 4000), 4, num_workers=1)
+    found = checks(dlkit.diagnose(loader, **OPTIONS)).loc["small_tensors"]
+    assert found.gain > 1
+    batch = next(iter(paste(found, loader=loader)["loader"]))
+    assert list(batch) == ["size0", "id0", "name", "label", "place"]
+    assert batch["size0"].tolist() == [[n / 2 for n in range(40)]] * 4
+    assert batch["id0"].tolist() == [[2**40 + n for n in range(40)]] * 4
+    assert (batch["name"][3], batch["label"].tolist()) == ("row 3", [0, 1, 2, 3])
+
+
+@slow
+def test_the_handover_of_a_view_counts_all_that_is_sent():
+    data = zoo.Made(lambda index: torch.empty(2**23)[:16], 400)
+    found = dlkit.diagnose(data, batch_size=None, num_workers=1, **OPTIONS)
+    assert (found.bottleneck, found.findings.check[0]) == ("handover", "oversized_storage")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("suffix", "use", "expected"),
+    [("jpg", "resize", "tried"), ("png", "resize", "bound"), ("jpg", "crop", None)],
+)
+def test_only_images_that_are_shrunk_are_oversized(tmp_path, suffix, use, expected):
+    Image.effect_noise((1600, 1200), 5).convert("RGB").save(file := tmp_path / f"a.{suffix}")
+    how = {"resize": (64, 64), "crop": (0, 0, 64, 64)}[use]
+    data = zoo.Made(lambda index: np.array(getattr(Image.open(file), use)(how)), 100)
+    found = checks(dlkit.diagnose(data, batch_size=2, num_workers=0, **OPTIONS))
+    advice = found.advice.get("oversized_images")
+    assert (advice and ("bound" if "bound" in advice else "tried")) == expected
+
+
+class SharedEpoch(zoo.Made):
+    def __init__(self):
+        super().__init__(length=200)
+        self.now = torch.zeros(()).share_memory_()
+
+    def set_epoch(self, epoch):
+        self.now.fill_(epoch)
+
+    def __getitem__(self, index):
+        return index + self.now
+
+
+class UnusedEpoch(zoo.Made):
+    epoch = 0
+
+
+@slow
+@pytest.mark.parametrize("data", [SharedEpoch(), UnusedEpoch(length=200)], ids=["shared", "unused"])
+def test_an_epoch_that_workers_see_or_do_not_need_is_not_frozen(data):
+    loader = DataLoader(data, 8, num_workers=1, persistent_workers=True)
+    assert dlkit.diagnose(loader, step=0.01, **OPTIONS).findings.empty
+
+
+@slow
+def test_one_worker_that_restarts_repeats_its_draws_until_it_is_reseeded():
+    data = zoo.OwnGenerator(chance=0.25)
+    data.length = 64
+    loader = DataLoader(data, 64, num_workers=1)
+    row = checks(dlkit.diagnose(loader, **OPTIONS)).loc["same_augmentations"]
+    assert row.evidence.startswith("In every epoch")
+    mended = DataLoader(
+        data, 64, num_workers=1, worker_init_fn=paste(row)["reseed"], multiprocessing_context="fork"
+    )
+    assert next(iter(loader))[0].equal(next(iter(loader))[0])
+    assert not next(iter(mended))[0].equal(next(iter(mended))[0])
+
+
+def test_a_slow_step_is_the_verdict_however_it_varies_and_loading_is_let_be():
+    calls = []
+
+    def step(batch):
+        calls.append(None)
+        time.sleep(0.06 if batch.sum() > 300 else 0.02)  # the first batches, which are replayed, are quicker
+
+    data = torch.arange(4000.0)
+    found = dlkit.diagnose(DataLoader(data, 8), step=step, repeats=2, **OPTIONS)
+    assert (found.bottleneck, found.findings.empty) == ("step", True)
+    assert "no faster if loading were free" in " ".join(str(found).split())
+    assert not any(word in str(found) for word in ("Costliest", "use repeats"))
+
+
+@slow
+def test_hotspots_add_up_to_their_stage_and_leave_out_other_threads():
+    def elsewhere():
+        for _ in range(3):
+            time.sleep(0.0001)
+
+    def inner():
+        return sum(abs(number) for number in range(3000))
+
+    def make(index):
+        threading.Thread(target=elsewhere).start()
+        return np.mean([inner()])
+
+    found = dlkit.diagnose(zoo.Made(make, 2000), batch_size=8, num_workers=0, **OPTIONS)
+    fetch = found.hotspots[found.hotspots.stage == "fetch"]
+    whole = found.stages.set_index("stage").seconds["fetch"]
+    assert 0.9 * whole < fetch.own_s.sum() < 1.001 * whole
+    assert fetch.total_s.max() < 1.001 * whole
+    assert not fetch.function.str.contains("elsewhere").any()
+
+
+@pytest.mark.parametrize("count", [0, 5, 64, 70])
+def test_groups_hold_each_index_once_and_only_the_last_is_short(count):
+    order = list(recipes.Grouped(range(count), 8, lambda index: -index))
+    assert sorted(order) == list(range(count))
+    assert all(max(order[at : at + 8]) - min(order[at : at + 8]) < 8 for at in range(0, count, 8))
+    assert sorted(recipes.in_buckets(range(count * 10), 2, abs)) == list(range(count * 10))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name for name, each in vars(recipes).items() if getattr(each, "__module__", "") == recipes.__name__],
+)
+def test_every_recipe_brings_all_that_it_uses(name):
+    exec(code := pasteable(f"own = {name}"), names := {})
+    functions = vars(names["own"]).values() if isinstance(names["own"], type) else [names["own"]]
+    used = {each for function in functions if callable(function) for each in function.__code__.co_names}
+    assert used & set(vars(recipes)) - {"copy"} <= set(names), code
+    assert "->" not in code
+
+
+@slow
+def test_a_slow_start_is_not_taken_for_a_lost_cache():
+    loader = DataLoader(Subset(zoo.SlowAtFirst(), range(400)), 8, num_workers=1)
+    assert "lost_cache" not in checks(dlkit.diagnose(loader, **OPTIONS)).index

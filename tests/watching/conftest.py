@@ -1,0 +1,1 @@
+from tests.watching.fake_time import clock  # noqa: F401
