@@ -50,6 +50,7 @@ class Study:
         self._sample_costs: SampleCosts | None = None
         self._probed_thoroughly = self._glanced = False
         self._warned = False
+        self._spread = 0.0  # of the latest trial, which stands in for the next one's
         self._hung: list[Setting] = []
         self._run = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -64,7 +65,8 @@ class Study:
         ):
             _raise_if_stopped(refusal)
             return Trial(setting, repeat, failure=refusal)
-        outcome = self._run_trial(setting, limits or WindowLimits(max_batches=self.plan.max_batches))
+        limits = limits or WindowLimits(max_batches=self.plan.max_batches, spread=self._spread)
+        outcome = self._run_trial(setting, limits)
         self._warned = self._warned or warn_if_other_ranks_measure()
         found, verdict = outcome.result, None
         if isinstance(found, Trace):
@@ -101,7 +103,9 @@ class Study:
             caveats += (Caution.BUSY_MACHINE(cores=outcome.cost.foreign_cores),)
         with suppress(StoppedError):  # this trial is finished, and the next job will raise again
             self._probe_if_needed(setting, found)
-        return Trial(setting, repeat, found, wrong, caveats, outcome.cost, self._sample_costs)
+        trial = Trial(setting, repeat, found, wrong, caveats, outcome.cost, self._sample_costs)
+        self._spread = trial.spread
+        return trial
 
     def updated(self, trial: Trial) -> Trial:
         """Return a trial with what has since been learnt about the samples."""

@@ -48,9 +48,14 @@ class Trial:
         """The relative standard error of the rate: that within the trial, and that between processes."""
         if not self.metrics or math.isinf(self.metrics.error):
             return None
+        return math.hypot(self.metrics.error, self.spread)
+
+    @property
+    def spread(self) -> float:
+        """How far the rate would move in another process, judging by how busy this one kept its cores."""
         processes = self.setting.round_size * (self.trace.shape.ranks if self.trace else 1)
         busy = min(1.0, (self.cost.cpu_cores or 0) / min(processes, machine.usable_cores()))
-        return math.hypot(self.metrics.error, WAITING_SPREAD, COMPUTING_SPREAD * busy)
+        return math.hypot(WAITING_SPREAD, COMPUTING_SPREAD * busy)
 
     @property
     def status(self) -> str:

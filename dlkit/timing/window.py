@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dlkit.timing.metrics import epoch_parts, relative_error, warm_epochs, window_parts
+from dlkit.timing.metrics import UNSETTLED, Span, epoch_parts, relative_error, warm_epochs, window_parts
 from dlkit.timing.trace import SECOND, LoaderShape, Recorder, Trace
 
 WARM_S = 0.08  # page faults and cold caches slow a new process for about this long
 STARVED_S = 0.25  # a loop that has only waited for this long has no backlog to skip
 STARVED_SHARE = 0.9
 SETTLED = 0.015  # a relative standard error at which a trial may stop
+LEAST_NARROWING = 0.1  # a trial goes on only if that would take this share off its whole error
 LOOK_S = 0.02  # between two evaluations of the rule
 EARLY_STEPS = 3  # these may compile, choose kernels or capture graphs
 SLOW_FACTOR, SLOW_S = 1.25, 0.02  # an early step is slow if it exceeds the fastest by both of these
@@ -29,6 +30,7 @@ class WindowLimits:
     max_s: float = 1.0
     max_batches: int | None = None
     most_warm_rounds: float = math.inf  # of the backlog that is let pass before the window
+    spread: float = 0.0  # how far the rate moves from one process to the next, if that is known
 
 
 @dataclass(frozen=True)
@@ -182,9 +184,16 @@ class _StopRule:
             return False
         if rows.stop == self._last_steady:
             return seconds >= self._limits.min_s / 2
-        return seconds >= self._limits.max_s or (
-            seconds >= self._limits.min_s and relative_error(parts) <= SETTLED
-        )
+        return seconds >= self._limits.max_s or self._is_settled(parts, seconds)
+
+    def _is_settled(self, parts: Sequence[Span], seconds: float) -> bool:
+        """Say whether the error is small, or so much of it lies between processes that time cannot help."""
+        limits, error = self._limits, relative_error(parts)
+        if seconds < limits.min_s or error > UNSETTLED:
+            return False
+        whole = math.hypot(error, limits.spread)
+        whole_at_limit = math.hypot(error * math.sqrt(seconds / limits.max_s), limits.spread)
+        return error <= SETTLED or (limits.spread > 0 and whole_at_limit >= (1 - LEAST_NARROWING) * whole)
 
     def _steps_unjudged(self) -> bool:
         """Say whether some steps may yet turn out to be slow early ones."""
@@ -207,9 +216,9 @@ class _StopRule:
         if trace.epochs[-1].row < trace.warm_from or self._steps_unjudged():
             return False
         elapsed = (trace.done[-1] - trace.done[0]) / SECOND
-        if elapsed >= limits.max_s:
-            return True
-        return elapsed >= limits.min_s and relative_error(epoch_parts(trace, warm_epochs(trace))) <= SETTLED
+        if elapsed < limits.min_s:  # spares a tiny dataset the work below after every epoch
+            return False
+        return elapsed >= limits.max_s or self._is_settled(epoch_parts(trace, warm_epochs(trace)), elapsed)
 
     def _include_device(self) -> None:
         """Extend the latest batch's time by the work that is still queued on the device."""

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import statistics
 
 import pytest
 from hypothesis import given, settings
@@ -76,9 +77,26 @@ def test_slow_rounds_need_only_three():
     assert Simulation(10, lambda: 2.0).metrics().batches == 30
 
 
-def test_noise_runs_to_the_cap_and_is_admitted():
+def jittery(jitter, seed, batches=None, **limits):
+    noise = random.Random(seed)
+    run = Simulation(0, lambda: 0.01 * noise.uniform(1 - jitter, 1 + jitter), batches=batches)
+    return run.metrics(**limits)
+
+
+@pytest.mark.parametrize("batches", [None, 3])
+def test_a_trial_ends_sooner_when_most_of_its_error_lies_between_processes(batches):
+    waiting, computing = (
+        [jittery(0.4, seed, batches, spread=spread) for seed in range(30)] for spread in (0.01, 0.05)
+    )
+    assert sum(each.total_s for each in computing) < 0.7 * sum(each.total_s for each in waiting)
+    assert statistics.mean(each.batch_s for each in computing) == pytest.approx(0.01, rel=0.02)
+    assert max(each.error for each in computing) <= 0.05
+
+
+@pytest.mark.parametrize("spread", [0, 0.05])
+def test_noise_runs_to_the_cap_and_is_admitted(spread):
     noise = random.Random(0)
-    found = Simulation(0, lambda: noise.expovariate(50)).metrics()
+    found = Simulation(0, lambda: noise.expovariate(50)).metrics(spread=spread)
     assert 1.0 < found.total_s < 1.4
     assert found.caveat.code is Caution.UNSETTLED
 
