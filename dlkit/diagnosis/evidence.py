@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -24,8 +24,9 @@ from dlkit.tuning.snippet import Names
 
 T = TypeVar("T")
 
-ROUNDS = 3  # of a remedy's trials, unless fewer are clear
-NO_GAIN, PLAIN_GAIN = 1.03, 3
+ROUNDS, MOST_ROUNDS = 3, 8  # of a remedy's trials: unless fewer are clear, and if they are erratic
+ERRATIC = 1.25  # the slowest trial of one loader over its fastest
+HARMFUL, NO_GAIN, PLAIN_GAIN = 0.5, 1.03, 3
 WINDOW_S, MOST_WINDOW_S, WINDOW_BATCHES = 0.6, 3.0, 6
 MOST_BATCHES = 100_000
 
@@ -147,17 +148,15 @@ class Evidence:
         plan, after = self.study.plan, list[float]()
         window_s = min(MOST_WINDOW_S, max(WINDOW_S, WINDOW_BATCHES * self.seconds("step")))
         limits = WindowLimits(min_s=window_s / 2, max_s=window_s, max_batches=plan.max_batches)
-        for done in range(1, max(ROUNDS, plan.repeats) + 1):
+        while len(after) < plan.repeats or not _is_enough(self._before, after, least):
             if isinstance(trace := self.study.run(partial(trial, limits)), Failure):
                 break
             after.append(self._pace(metrics(trace)))
             ratio = statistics.median(self._before) / statistics.median(after)
-            if done >= plan.repeats and ratio < NO_GAIN:
-                break
-            if ratio < PLAIN_GAIN and (again := self.study.measure(self.setting, limits=limits).trace):
+            if HARMFUL <= ratio < PLAIN_GAIN and (
+                again := self.study.measure(self.setting, limits=limits).trace
+            ):
                 self._before.append(self._pace(metrics(again)))
-            if done >= max(2, plan.repeats) and min(self._before) > least * max(after):
-                break
         if not after:
             return math.nan
         ratio = statistics.median(self._before) / statistics.median(after)
@@ -175,3 +174,19 @@ class Evidence:
         if isinstance(result, Failure) and result.status == "error" and self.setting.num_workers:
             return self.study.run(partial(stages.as_a_worker, job))
         return result
+
+
+def _is_enough(before: Sequence[float], after: Sequence[float], least: float) -> bool:
+    """Say whether a remedy has had enough trials, given the paces without it and with it.
+
+    One loader's pace can differ widely between processes, as when only some grow their heap for each batch.
+    """
+    ratio = statistics.median(before) / statistics.median(after)
+    if ratio < HARMFUL or len(after) >= MOST_ROUNDS:
+        return True
+    if len(after) < 2:
+        return False
+    recent = before[-len(after) - 1 :]
+    if any(max(paces) > ERRATIC * min(paces) for paces in (recent, after)):
+        return max(recent) < least * min(after) or min(recent) > 2 * PLAIN_GAIN * max(after)
+    return len(after) >= ROUNDS or ratio < NO_GAIN or min(before) > least * max(after)
