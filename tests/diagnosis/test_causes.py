@@ -1,4 +1,5 @@
 import math
+import os
 import threading
 import time
 
@@ -7,13 +8,13 @@ import pytest
 import torch
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
 
 import dlkit
 from dlkit.diagnosis import recipes
 from dlkit.diagnosis.pasting import pasteable
 from tests import zoo
-from tests.routes import both_routes_slowly
+from tests.routes import both_routes_slowly, needs_fork
 
 OPTIONS = {"progress": False, "device": "cpu", "torch_threads": 1}
 slow = pytest.mark.slow
@@ -71,6 +72,25 @@ def test_a_batched_fetch_is_found_through_nested_wrappers_which_stay_as_they_wer
     paste(row, loader=loader)
     assert hasattr(joined, "__getitems__")
     assert torch.cat(list(loader)).tolist() == [*range(149, 99, -1), *range(49, -1, -1)]
+
+
+@slow
+@needs_fork
+def test_a_remedy_whose_first_trial_meets_a_slow_worker_is_still_named(tmp_path):
+    first_worker = tmp_path / "first worker"
+
+    class Erratic(zoo.Batched):
+        def __getitems__(self, indices):
+            if len(indices) > 1 and get_worker_info():
+                if not first_worker.exists():
+                    first_worker.write_text(str(os.getpid()))
+                if first_worker.read_text() == str(os.getpid()):
+                    time.sleep(0.012 * len(indices))
+            return super().__getitems__(indices)
+
+    loader = DataLoader(ConcatDataset([Erratic()]), 8, num_workers=1)
+    assert checks(dlkit.diagnose(loader, **OPTIONS)).gain["hidden_batched_fetch"] > 2
+    assert first_worker.exists()
 
 
 @slow
