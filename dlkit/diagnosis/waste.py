@@ -7,13 +7,14 @@ from dlkit.common.failures import located
 from dlkit.common.words import duration, number, plural, size
 from dlkit.diagnosis import changes, recipes
 from dlkit.diagnosis.evidence import Evidence
-from dlkit.diagnosis.finding import Finding
+from dlkit.diagnosis.finding import LEAST_GAIN, Finding
 from dlkit.diagnosis.padding import measure_padding
 from dlkit.diagnosis.pasting import pasteable
 
 PADDED, UNTRIED_PADDED = 0.25, 0.4  # shares of a batch
 MANY_TENSORS, SMALL_BYTES = 24, 2**16
 OVERSIZED, OVERSIZED_BYTES, LASTING_BYTES = 2, 2**20, 2**25
+COSTLY = 0.25  # of a batch's time
 
 _BUCKETS = (
     "Batch samples of similar length. This changes training: batches are less random, and hold different "
@@ -92,17 +93,22 @@ def oversized_storage(seen: Evidence) -> Iterator[Finding]:
     if not found or found.storage_bytes < max(OVERSIZED * found.tensor_bytes, OVERSIZED_BYTES):
         return
     sent = "Each worker copies all of it into shared memory" if found.lasting else "Workers send all of it"
+    needless = 1 - found.tensor_bytes / found.storage_bytes
+    # Memory that lasts is copied once a worker, so it wastes RAM even where it costs little time.
+    wastes_memory = found.lasting and found.storage_bytes >= LASTING_BYTES
+    # Cloning may gain nothing where making the large tensor grows the worker's heap, but the cause stands.
+    wastes_time = needless * seen.seconds("handover") >= COSTLY * seen.metrics.batch_s
     yield Finding(
         "oversized_storage",
         f"A batch of {size(found.tensor_bytes)} holds views of {size(found.storage_bytes)}, "
         f"{number(found.storage_bytes / max(1, found.tensor_bytes))} times as much"
         f"{located(seen.profile.place(found.viewed_in))}. {sent}.",
-        "Clone each view before it leaves the worker. The batches stay the same.",
+        "Clone each view before it leaves the worker, as below. The batches stay the same."
+        + " Better still, cut out the part before the large tensor is made." * (not found.lasting),
         _collate_code(seen, recipes.collate_then_clone.__name__),
-        {"handover": 1 - found.tensor_bytes / found.storage_bytes},
+        {"handover": needless},
         partial(changes.try_changes, seen.setting, [partial(changes.collating, recipes.collate_then_clone)]),
-        # Memory that lasts is copied once a worker, so it wastes RAM even where it costs little time.
-        **({"least": 0} if found.lasting and found.storage_bytes >= LASTING_BYTES else {}),
+        least=0 if wastes_memory or wastes_time else LEAST_GAIN,
     )
 
 

@@ -127,6 +127,27 @@ def test_the_handover_of_a_view_counts_all_that_is_sent():
 
 
 @slow
+def test_a_view_that_is_costly_to_send_is_named_even_if_cloning_gains_nothing():
+    def slow_on_clones(batch):
+        time.sleep(0.3 * (batch.untyped_storage().nbytes() < 2**20))
+
+    data = zoo.Made(lambda index: torch.empty(2**23)[:16], 400)
+    found = dlkit.diagnose(data, batch_size=None, num_workers=1, step=slow_on_clones, **OPTIONS)
+    row = checks(found).loc["oversized_storage"]
+    assert row.gain <= 1
+    assert "before the large tensor is made" in row.advice
+
+
+@slow
+def test_a_view_that_is_cheap_to_send_is_not_named():
+    data = zoo.Made(lambda index: torch.empty(2**18 + 16)[:16], 400, wait=0.1)
+    assert (
+        "oversized_storage"
+        not in checks(dlkit.diagnose(data, batch_size=None, num_workers=1, **OPTIONS)).index
+    )
+
+
+@slow
 @pytest.mark.parametrize(
     ("suffix", "use", "expected"),
     [("jpg", "resize", "tried"), ("png", "resize", "bound"), ("jpg", "crop", None)],
