@@ -24,7 +24,8 @@ from dlkit.tuning.snippet import Names
 
 T = TypeVar("T")
 
-ROUNDS, MOST_ROUNDS = 3, 8  # of a remedy's trials: unless fewer are clear, and if they are erratic
+ROUNDS = 3  # of a remedy's trials, unless fewer are clear
+MOST_ROUNDS = 8  # when the trials are erratic
 ERRATIC = 1.25  # the slowest trial of one loader over its fastest
 HARMFUL, NO_GAIN, PLAIN_GAIN = 0.5, 1.03, 3
 WINDOW_S, MOST_WINDOW_S, WINDOW_BATCHES = 0.6, 3.0, 6
