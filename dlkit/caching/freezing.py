@@ -32,10 +32,8 @@ class Freezer(pickle.Pickler):
                 return _tensor, (obj.numpy(),)
             except (TypeError, RuntimeError):  # NumPy lacks its type, or it has a device or a gradient
                 return NotImplemented
-        if (
-            kind.__module__ == "PIL.Image" and kind.__name__ == "Image"
-        ):  # a pickle would copy its pixels twice more
-            *facts, pixels = obj.__getstate__()
+        if kind.__module__ == "PIL.Image" and kind.__name__ == "Image":
+            *facts, pixels = obj.__getstate__()  # a pickle would copy the pixels twice more
             return kind, (), [*facts, np.frombuffer(pixels, np.uint8)]
         return NotImplemented
 

@@ -1,11 +1,12 @@
 """Reading a few samples in one process, as fingerprints, with the list that a stream works through."""
 
 import gc
+import math
 import random
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -59,27 +60,30 @@ def read_keys(keys: Sequence[Any], batched: bool, dataset: Any) -> Reading:
     return Reading(passes)
 
 
-def read_stream(dataset: Any, first: list[Any] | None = None) -> Reading:
-    """Read the start of a stream, and keep its first item in `first`."""
+def read_stream(dataset: Any, keep: Callable[[Any], None] | None = None) -> Reading:
+    """Read the start of a stream. `keep` is given its first item."""
     prints: list[Fingerprint] = []
+    deadline = math.inf
+    work: list[str] | None = []
 
-    def read(items: Iterator[Any]) -> bool:
+    def read_all(items: Iterator[Any]) -> bool:
+        nonlocal deadline, work
         for item in items:
             if not prints:
-                deadline.append(time.perf_counter() + READ_S)  # opening and filling a buffer come on top
-                (first if first is not None else []).append(item)
-                work.append(work_list(stream))
+                deadline = time.perf_counter() + READ_S  # opening and filling a buffer come on top
+                work = work_list(stream)
+                if keep:
+                    keep(item)
             prints.append(fingerprint(item))
-            if len(prints) >= ITEMS or time.perf_counter() > deadline[0]:
+            if len(prints) >= ITEMS or time.perf_counter() > deadline:
                 return False
         return True
 
-    deadline: list[float] = []
-    work: list[list[str] | None] = []
     with _watched() as called:
         stream = iter(dataset)
-        ended = read(islice(stream, WATCHED_ITEMS))
-    return Reading([prints], ended and read(stream), "get_worker_info" in called, work[0] if work else [])
+        in_time = read_all(islice(stream, WATCHED_ITEMS))
+    ended = in_time and read_all(stream)
+    return Reading([prints], ended, "get_worker_info" in called, work)
 
 
 def read_pass(reader: Reader, keys: Sequence[Any], seconds: float) -> list[Fingerprint]:

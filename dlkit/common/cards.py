@@ -74,7 +74,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class CardTable:
     """Columns of words, then columns of figures. A value of None is left blank."""
 
     words: Sequence[str]
@@ -130,7 +130,7 @@ class Chart:
 
     def text(self) -> str:
         rows = [(bar.name, "#" * round(BAR_WIDTH * self._share(bar)), bar.words) for bar in self.bars]
-        return Table(["", ""], [""], rows).text().lstrip("\n")
+        return CardTable(["", ""], [""], rows).text().lstrip("\n")
 
     def _share(self, bar: Bar) -> float:
         return bar.value / (max(each.value for each in self.bars) or 1)
@@ -199,7 +199,7 @@ class Card:
     notes: Sequence[str] = ()
     listing: Listing | None = None
     code: str = ""
-    table: Table | None = None
+    table: CardTable | None = None
     figure: Chart | None = None  # on a page it stands below the frame
     parts: Sequence["Card"] = ()  # each under a lesser headline
 

@@ -124,7 +124,9 @@ def _class_members(path: str, obj: Any, kind: type) -> Iterator[tuple[str, Any]]
     """Yield the methods that give samples, and all the attributes and slots of a class of the user's."""
     members = vars(kind)
     yield from ((f"{path}.{name}", members[name]) for name in READERS if name in members)
-    for name, value in () if is_installed(kind) else members.items():
+    if is_installed(kind):
+        return
+    for name, value in members.items():
         if isinstance(value, MemberDescriptorType):
             with suppress(AttributeError):  # an empty slot
                 yield f"{path}.{name}", value.__get__(obj)

@@ -137,11 +137,9 @@ def _nothing_found(found: Found) -> str:
         return ""
     if found.has("partial"):
         return "No findings so far."
-    return (
-        "No findings. But a busy machine can hide a remedy's gain."
-        if found.has("busy_machine")
-        else "No findings."
-    )
+    if found.has("busy_machine"):
+        return "No findings. But a busy machine can hide a remedy's gain."
+    return "No findings."
 
 
 def _finding_card(finding: Finding, lead: str = "") -> Card:

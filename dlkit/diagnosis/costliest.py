@@ -75,8 +75,10 @@ def costly_lines(seen: Evidence, stages: Sequence[StageTime]) -> Iterator[Findin
 
 def _users_place(line: Line, lines: Sequence[Line]) -> Place | None:
     """For a line of a library, return the nearest of the user's own that leads to it."""
+    if line.place is None:
+        return None
     depth, position = line.depth + 1, next(at for at, each in enumerate(lines) if each is line)
-    for each in lines[position::-1] if line.place else ():
+    for each in lines[position::-1]:
         if each.depth < depth and each.place and not is_library(each.place.file):
             return each.place
         depth = min(depth, each.depth)
@@ -158,8 +160,7 @@ def _widening(seen: Evidence) -> Finding | None:
             return Finding(
                 "slow_library",
                 f"{subject} makes a sample {number(times)} times as large{located(line.place)}, and passing "
-                "a "
-                f"batch on from the workers then takes {duration(seen.seconds('handover'))}.",
+                f"a batch on from the workers then takes {duration(seen.seconds('handover'))}.",
                 "Send the smaller type, such as uint8, and convert the batch in the step, on the device.",
                 saves,
                 bound=seen.bound(saves | {"fetch": line.share}),

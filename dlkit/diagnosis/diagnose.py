@@ -75,8 +75,9 @@ def diagnose(
         seen.examine()
         bar.update()
         for check, only_if_waiting in CHECKS.items():
-            for finding in check(seen) if seen.waits or not only_if_waiting else ():
-                seen.findings += [finding] if finding.in_plan else _weighed(finding, seen)
+            if seen.waits or not only_if_waiting:
+                for finding in check(seen):
+                    seen.findings += _weighed(finding, seen)
             seen.stop_if_late()
             bar.update()
         active = min(active, sum(report.delivered for report in seen.reports) or active)
@@ -104,7 +105,7 @@ def diagnose(
 
 def _weighed(finding: Finding, seen: Evidence) -> Iterator[Finding]:
     """Rehearse a cause's remedy, and give it its measured gain or else its bound. A small one is dropped."""
-    if not (finding.change or finding.trial or finding.saves):
+    if finding.in_plan or not (finding.change or finding.trial or finding.saves):
         yield finding
         return
     advice, speedup = finding.advice, UNTRIED

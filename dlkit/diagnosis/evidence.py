@@ -81,8 +81,10 @@ class Evidence:
 
     def time_stages(self) -> None:
         jobs, workload = [stages.time_loading], self.workload
-        jobs += [stages.time_handover] if self.setting.num_workers else []
-        jobs += [stages.time_replay] if workload.step is not None or workload.device != "cpu" else []
+        if self.setting.num_workers:
+            jobs.append(stages.time_handover)
+        if workload.step is not None or workload.device != "cpu":
+            jobs.append(stages.time_replay)
         work: dict[str, Work] = {}
         for job in jobs:
             if isinstance(result := self._run(partial(job, self.setting)), Failure):
@@ -101,9 +103,8 @@ class Evidence:
     def examine(self) -> None:
         """List the code of each stage that is the user's."""
         stage_s = {stage: self.seconds(stage) for stage in ("sampler", "fetch", "collate")}
-        if stage_s["sampler"] < LISTED_SAMPLER * sum(
-            stage_s.values()
-        ) or not self.workload.spec.options.keys() & {"sampler", "batch_sampler"}:
+        has_own_sampler = self.workload.spec.options.keys() & {"sampler", "batch_sampler"}
+        if not has_own_sampler or stage_s["sampler"] < LISTED_SAMPLER * sum(stage_s.values()):
             del stage_s["sampler"]
         hidden_s = self.seconds("step") / 2
         request = Request(

@@ -196,7 +196,8 @@ class _Examination:
     def _make(self, reading: Making, fetch: Callable[[], Any]) -> None:
         fetched, run = self._probe.read(reading, fetch, self._reader.dataset)
         self._wholes.append(run)
-        self._samples += [] if reading.seed else [fetched]
+        if not reading.seed:
+            self._samples.append(fetched)
         if any(row.source for row in self._rows if row.line.stage == "collate"):
             with suppress(Exception):  # some collate functions need a whole batch
                 pair = (

@@ -35,8 +35,7 @@ def edits_its_data(seen: Evidence) -> Iterator[Finding]:
         yield Finding(
             "edits_its_data",
             f"Reading a sample changes the dataset{located(place)}. {hidden} drifts further in every epoch "
-            "that "
-            "a process lives through.",
+            "that a process lives through.",
             "Work on a copy there: use `.copy()` or `.clone()` first, or write `a = a - b` for `a -= b`.",
         )
 
@@ -63,8 +62,7 @@ def lost_in_workers(seen: Evidence) -> Iterator[Finding]:
     if fault := found.get(Harm.SAME_DRAWS):
         advice = (
             "Seed it in a worker_init_fn from get_worker_info().seed, which is new for each worker and "
-            "epoch, "
-            "and remove any fixed seed."
+            "epoch, and remove any fixed seed."
         )
         if seen.workload.is_stream and not passed:
             advice += " Keep equal seeds for any shuffle that comes before the workers split the stream."

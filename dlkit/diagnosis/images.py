@@ -78,8 +78,9 @@ def measure_decoding(setting: Setting, context: TrialContext) -> Decoding | None
 
     found: list[Decoding] = []
     with ExitStack() as undo:
-        for name in ("imread", "imdecode") if (cv2 := sys.modules.get("cv2")) else ():
-            undo.enter_context(patch.object(cv2, name, _in_python(getattr(cv2, name))))
+        if cv2 := sys.modules.get("cv2"):
+            for name in ("imread", "imdecode"):
+                undo.enter_context(patch.object(cv2, name, _in_python(getattr(cv2, name))))
         for batch in islice(time_limited(staged_batches(loader, run), LOOK_S, context), MOST_LOOKS):
             found += filter(None, [_judge(seen[-1], batch)])
             seen.append(_Seen())

@@ -83,8 +83,12 @@ def regrouping(spec: LoaderSpec, setting: Setting, samples: float, batches: int,
     size = own.batch_size if type(own) is BatchSampler else setting.batch_size
     if not size or samples > MOST_REGROUPED or spec.is_stream:
         return None
-    rest = [str(size), *([f"batches={batches}"] if batches > 1 else []), *([f"key={key}"] if key else [])]
-    change = Change(setting, {"sampler": f"Grouped($sampler, {', '.join(rest)})"}, regroups=True)
+    rest = [str(size)]
+    if batches > 1:
+        rest.append(f"batches={batches}")
+    if key:
+        rest.append(f"key={key}")
+    change = Change(setting, {"sampler": f"Grouped($sampler, {', '.join(rest)})"})
     if own is None:
         return change
     code = f"BatchSampler(Grouped($batch_sampler.sampler, {', '.join(rest)}), {size}, {own.drop_last})"

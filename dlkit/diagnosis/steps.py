@@ -46,10 +46,8 @@ def of_settings(seen: Evidence, chosen: Conclusion, *, after_a_change: bool) -> 
         )
     advice = f"Use {settings_in_words(seen, chosen)}."
     if after_a_change:
-        evidence, advice = (
-            "Other settings suit the changed data.",
-            f"After the change above, {lower_first(advice)}",
-        )
+        evidence = "Other settings suit the changed data."
+        advice = f"After the change above, {lower_first(advice)}"
     if new.persistent_workers and not own.persistent_workers:
         advice += f" {now_persistent()}"
     is_trainer = seen.workload.spec.origin.trainer is not None
@@ -90,8 +88,7 @@ def _how_to_keep(repeats: Repeats, patched: Ratio | None, *, is_stacked: bool) -
     if is_stacked:
         sentences = [
             f"`.loader()` reads each sample once, keeps them all in {size(repeats.stacked_bytes)} of "
-            "tensors, and "
-            "then gathers each batch without workers."
+            "tensors, and then gathers each batch without workers."
         ]
         if patched and repeats.patch:
             sentences.append(

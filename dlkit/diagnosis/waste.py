@@ -76,8 +76,7 @@ def small_tensors(seen: Evidence) -> Iterator[Finding]:
         f"Each has a fixed cost, so they take {duration(seen.seconds(*stages))} to make and pass on"
         f"{located(seen.examined.place('collate') or seen.examined.place('fetch'))}.",
         "Give one tensor in place of many: turn a list of numbers into a tensor in the dataset, or join "
-        "fields "
-        "with torch.stack or torch.cat. The step must then expect that one.",
+        "fields with torch.stack or torch.cat. The step must then expect that one.",
         dict.fromkeys(stages, 1 - 2 / found.tensors),
     )
 

@@ -218,12 +218,14 @@ class Observed:
 
     def _with_what_ran(self, reach: Reach, runs: Sequence[Run]) -> Reach:
         """Add the functions that the text does not lead to, such as a method of an object in a list."""
+        if not reach.repeats:
+            return reach
         firsts = (
             own
             for piece, own in self.probe.runs.items()
             if own and own[0].scope and piece is own[0].scope.source.body[0]
         )
-        for own in firsts if reach.repeats else ():
+        for own in firsts:
             inner = next((each for each in own for run in runs if run.start < each.start < run.end), None)
             if inner and inner.scope and not any(id(inner.scope.function) == key[0] for key in reach.seen):
                 other = self.inspector.of_nodes(inner.scope.source.body, inner.scope)

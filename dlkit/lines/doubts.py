@@ -112,14 +112,11 @@ class Inspector:
                 self._check_state(f"self.{name}", None, reach)
             if value is UNKNOWN:
                 continue
-            if (
-                top
-                and value is top.owner
-                and (name in fields_of(value) or _is_data(attribute_of(value, name)))
-            ):
-                reach.reads.add(f"self.{name}")
-            for kind in _overriding(top, name) if top and value is top.owner else ():
-                self._other_class(kind, name, reach)
+            if top and value is top.owner:
+                if name in fields_of(value) or _is_data(attribute_of(value, name)):
+                    reach.reads.add(f"self.{name}")
+                for kind in _overriding(top, name):
+                    self._other_class(kind, name, reach)
             reach.draws |= _is_random(value)
             if value is logging:
                 reach.add_doubt("it writes to a log")

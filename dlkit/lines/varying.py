@@ -42,7 +42,8 @@ def describe(rows: Sequence[Row], probe: CodeProbe, inspector: Inspector) -> Non
             runs, compose = probe.runs[id(row.step.transform)], row.step.where.rpartition("[")[0]
             reach = inspector.of_values([row.step.transform])
             is_random = reach.draws or any(run.drew for run in runs) or compose in after_a_draw
-            after_a_draw.update([compose] if is_random else [])
+            if is_random:
+                after_a_draw.add(compose)
             for run in runs:
                 outcomes[run.reading].append([run.result or Value(None)])
         else:

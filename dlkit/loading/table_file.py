@@ -108,7 +108,9 @@ def _refuse_points(frame: pd.DataFrame, names: list[Any], name: str) -> None:
     has_commas = (frame.select_dtypes("float") % 1 > 0).any(axis=None) or any(
         cells.str.fullmatch(r"[+-]?\d+,\d+").any() for cells in text.values()
     )
-    for at, cells in text.items() if has_commas else ():
+    if not has_commas:
+        return
+    for at, cells in text.items():
         if len(points := cells[cells.str.fullmatch(_POINT_THOUSANDS).fillna(False)]):
             raise ValueError(
                 f"The column {names[int(str(at))]!r} of {name!r} holds {points.iloc[0]!r} in line "

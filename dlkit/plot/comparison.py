@@ -107,11 +107,8 @@ def _ticks(low: float, high: float) -> list[float]:
 
 
 def _marks(rows: pd.DataFrame, place: int, low: float, high: float) -> go.Scatter:
-    name, color, symbol = (
-        rows["candidate"].iloc[0],
-        theme.DISTINCT[place % len(theme.DISTINCT)],
-        SYMBOLS[place % len(SYMBOLS)],
-    )
+    name = rows["candidate"].iloc[0]
+    color, symbol = theme.DISTINCT[place % len(theme.DISTINCT)], SYMBOLS[place % len(SYMBOLS)]
     # Solid marks go first, because the legend shows the first mark's symbol.
     rows = rows.dropna(subset="speedup").sort_values(
         "verdict", key=lambda verdicts: verdicts == "no difference"

@@ -57,7 +57,8 @@ class _Drawing:
         for trace in self._traces:
             for name in "xy":
                 values[trace.get(f"{name}axis", name)] += trace[name]
-            values["x"] += [0] if trace["type"] == "bar" else []
+            if trace["type"] == "bar":
+                values["x"].append(0)
         self._axes = {
             name: Axis(layout.get(f"{name[0]}axis{name[1:]}", {}), own) for name, own in values.items()
         }
@@ -131,9 +132,10 @@ class _Drawing:
             path_x, path_y = stepped if line.get("shape") == "hv" else (x, y)
             self._canvas.line(path_x, path_y, line["color"], line.get("width", 2))
         symbols = _for_each(marker.get("symbol", "circle"), len(x))
-        for symbol in set(symbols) if "markers" in mode else ():
-            own = [[each[at] for at in range(len(x)) if symbols[at] == symbol] for each in (x, y)]
-            self._canvas.marks(own[0], own[1], marker["color"], marker.get("size", 6), symbol)
+        if "markers" in mode:
+            for symbol in set(symbols):
+                own = [[each[at] for at in range(len(x)) if symbols[at] == symbol] for each in (x, y)]
+                self._canvas.marks(own[0], own[1], marker["color"], marker.get("size", 6), symbol)
 
     def _bars(self, trace: Spec, across: Axis, up: Axis) -> None:
         colors = _for_each(trace["marker"]["color"], len(trace["x"]))
@@ -186,9 +188,11 @@ class _Drawing:
 
     def _legend_places(self) -> Iterator[tuple[Spec, float, int]]:
         """Yield each entry with its left end and its row."""
+        if "legend" not in self._layout:
+            return
         shapes = [each for each in self._layout.get("shapes", ()) if each.get("showlegend")]
         left, row = 8.0, 0
-        for entry in [*self._traces, *shapes] if "legend" in self._layout else ():
+        for entry in [*self._traces, *shapes]:
             width = 42 + self._canvas.width_of(entry["name"], TITLE_SIZE)
             if left + width > WIDTH:
                 left, row = 8, row + 1

@@ -76,9 +76,10 @@ def _choices() -> dict[tuple[str, ...], Any]:
         with suppress(KeyError, *_UNREADABLE):
             found[module, get, set_] = getattr(sys.modules[module], get)()
     for owner, names in _FLAGS.items():
-        for name in names.split() if owner.partition(":")[0] in sys.modules else ():
-            with suppress(*_UNREADABLE):
-                found[owner, name] = getattr(resolve_name(owner), name)
+        if owner.partition(":")[0] in sys.modules:
+            for name in names.split():
+                with suppress(*_UNREADABLE):
+                    found[owner, name] = getattr(resolve_name(owner), name)
     return found
 
 

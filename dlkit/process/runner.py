@@ -118,10 +118,8 @@ class Runner(Generic[C]):
             children = self._start(1 + len(others))
         except OSError as error:
             self.end_children()
-            text, remedy = (
-                f"The trial's process could not start ({error}).",
-                "Free some memory or processes, and run again.",
-            )
+            text = f"The trial's process could not start ({error})."
+            remedy = "Free some memory or processes, and run again."
             return Outcome(self.scratch.shortage() or Failure("not_started", text, remedy, status="crashed"))
         for child, own in zip(children, (job, *others), strict=True):
             child.channel.send((self._defaults, own))

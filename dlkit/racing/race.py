@@ -53,10 +53,9 @@ def ratio(
     `bias` is the standard error of what every pair gets wrong alike, such as a projection.
     """
     pairs = list(zip(baseline, candidate, strict=False))
-    logs = sorted(math.log(old.seconds / new.seconds) for old, new in pairs)
-    trimmed = int(TRIM * len(logs))
-    kept = logs[trimmed : len(logs) - trimmed]
-    winsorized = [kept[0]] * trimmed + kept + [kept[-1]] * trimmed
+    logs = [math.log(old.seconds / new.seconds) for old, new in pairs]
+    kept = trimmed(logs)
+    winsorized = [min(max(each, kept[0]), kept[-1]) for each in logs]
     centre, freedom = statistics.fmean(kept), len(kept) - 1
     squares = statistics.pvariance(winsorized) * len(logs) / len(kept)
     if noise := statistics.median(math.hypot(old.noise, new.noise) for old, new in pairs):
@@ -69,6 +68,12 @@ def ratio(
         statistics.NormalDist().inv_cdf((1 + confidence) / 2) * bias,
     )
     return Ratio(_exp(centre), _exp(centre - reach), _exp(centre + reach))
+
+
+def trimmed(values: Sequence[float]) -> list[float]:
+    """Sort some values, and leave out those at each end."""
+    count = int(TRIM * len(values))
+    return sorted(values)[count : len(values) - count]
 
 
 def _exp(power: float) -> float:

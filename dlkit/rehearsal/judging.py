@@ -214,7 +214,7 @@ def _compare_whole_streams(own: Log, new: Log, setting: Setting) -> Iterator[Obj
             why += ", as each of a stream's workers drops its own short batch"
         yield Objection(Harm.OTHER_DATA, f"{why}.")
         return
-    for name in items(own)[0] if items(own) else ():
+    for name in next(iter(items(own)), {}):
         first, second = ([item.get(name) for item in items(own, epoch)] for epoch in (0, 1))
         fixed = not any(
             name in _differing(a.samples, b.samples)
@@ -310,7 +310,7 @@ def repeated_in_epochs(log: Log) -> list[str]:
 
     def replays(name: str, *readings: Observation) -> bool:
         runs = [reading.draws.get(name) for reading in readings]
-        if not all(each and each.moved for each in runs[:1]) or not all(runs):
+        if not (runs[0] and runs[0].moved and all(runs)):
             return False
         shortest = min(len(each.states) for each in runs if each)
         return len({tuple(each.states[:shortest]) for each in runs if each}) == 1

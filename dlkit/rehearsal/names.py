@@ -38,7 +38,6 @@ class Change:
     values: Mapping[str, Any] = field(default_factory=dict)
     reseeds: Sequence[str] | None = None  # the paths of the generators that each worker seeds anew
     by_value: bool = False  # its workers are sent code that they cannot import
-    regroups: bool = False  # it changes which samples share a batch, on purpose
     as_tensors: bool = False  # it is a TensorDataLoader
 
     @property

@@ -100,10 +100,8 @@ def fetch_many(dataset: Any, indices: list[int]) -> Any:
     if type(dataset) is Subset:
         return fetch_many(dataset.dataset, [dataset.indices[index] for index in indices])
     if type(dataset) is ConcatDataset:
-        homes, starts = (
-            [bisect_right(dataset.cumulative_sizes, index) for index in indices],
-            [0, *dataset.cumulative_sizes],
-        )
+        homes = [bisect_right(dataset.cumulative_sizes, index) for index in indices]
+        starts = [0, *dataset.cumulative_sizes]
         parts = {}
         for home in set(homes):
             own = [index - starts[home] for index, each in zip(indices, homes, strict=True) if each == home]

@@ -104,13 +104,21 @@ def _speeds(trials: pd.DataFrame) -> dict[str, dict[Hashable, Speed]]:
 
 
 def _pools(runs: Mapping[str, Speeds]) -> dict[str, str]:
-    """Put each run, oldest first, in the latest pool that it agrees with, or else does not contradict."""
+    """Give each run, oldest first, the name of its pool."""
     pools: dict[str, dict[Hashable, Speed]] = {}
     names = {}
     for run, speeds in runs.items():
-        fitting = [name for name in reversed(pools) if not differ(pools[name], speeds)]
-        sharing = [name for name in fitting if pools[name].keys() & speeds.keys()]
-        contradicts = len(fitting) < len(pools)
-        names[run] = name = [*sharing, *fitting[: not contradicts], run][0]
+        names[run] = name = _pool_for(speeds, pools, run)
         pools[name] = {**speeds, **pools.get(name, {})}
     return names
+
+
+def _pool_for(speeds: Speeds, pools: Mapping[str, Speeds], new: str) -> str:
+    """Return the latest pool that a run agrees with, or else the latest of all if it contradicts none."""
+    fitting = [name for name in reversed(pools) if not differ(pools[name], speeds)]
+    for name in fitting:
+        if pools[name].keys() & speeds.keys():
+            return name
+    if pools and len(fitting) == len(pools):
+        return fitting[0]
+    return new

@@ -61,10 +61,8 @@ class TrialContext(JobContext):
                 worker_init_fn=partial(call_both, init, then) if then else init,
                 timeout=spec.options.get("timeout") or self.timeout,
             )
-        if (
-            workload.replay and workload.replay.subclass == spec.kind.__name__
-        ):  # its work is in the step already
-            spec = spec.plain()
+        if workload.replay and workload.replay.subclass == spec.kind.__name__:
+            spec = spec.plain()  # the subclass's work is in the step already
         return spec.build()
 
     def loader_alone(self, setting: Setting) -> DataLoader[Any]:

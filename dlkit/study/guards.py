@@ -64,7 +64,7 @@ class Guards:
     def verdict(self, setting: Setting) -> Verdict:
         """Say whether this setting's workers deliver what zero workers do."""
         workers, stream = setting.num_workers, self._plan.workload.is_stream
-        if workers < 1 + stream:
+        if not workers or (stream and workers == 1):
             return None
         count = workers if stream else 2
         if not stream and self.likely_workers is not None and setting.multiprocessing_context == "fork":

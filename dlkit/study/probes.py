@@ -56,7 +56,7 @@ def survey(setting: Setting, context: TrialContext) -> Survey:
     batched = loader.batch_sampler is not None
     if context.workload.is_stream:
         first: list[Any] = []
-        reading = read_stream(dataset, first)
+        reading = read_stream(dataset, first.append)
         length = len(reading.passes[0]) if reading.ended else None
         sizes, _ = _collate_small(loader, lambda n: first * n if batched else first[0])
         return Survey(reading, length=length, sizes=sizes)
@@ -104,9 +104,8 @@ def in_workers(setting: Setting, read: Callable[[Any], T], context: TrialContext
         else:
             time.sleep(0.005)
     after = shared_offsets()
-    return [found[worker] for worker in sorted(found)], any(
-        after.get(fd, at) != at for fd, at in before.items()
-    )
+    moved = any(after.get(descriptor, at) != at for descriptor, at in before.items())
+    return [found[worker] for worker in sorted(found)], moved
 
 
 def _collate_small(loader: DataLoader[Any], samples: Callable[[int], Any]) -> tuple[Sizes, float]:

@@ -15,7 +15,7 @@ from dlkit.common.setting import Setting
 from dlkit.process import machine
 from dlkit.study import probes
 from dlkit.study.context import TrialContext
-from dlkit.timing.costs import SLOW_OPENING_S, STALL_FACTOR, STALL_S, Reads, SampleCosts
+from dlkit.timing.costs import SLOW_OPENING_S, STALL_S, Reads, SampleCosts, longest_usual_s
 
 LEAST_RUNS, RUN_KEYS = 9, 3  # for a trend to show, and the neighbouring keys in each
 MOST_READERS = 12
@@ -146,23 +146,22 @@ def time_keys(
 
 def time_stream(dataset: Any, limits: ReadLimits, keep: Callable[[Any], None] | None = None) -> Reads:
     """Read a stream from its start. One that is slow to open is read on until it pauses again."""
-    reads, stalls, opened = Reads(), 0, 0.0
+    reads, pauses, opened = Reads(), 0, 0.0
     cpu_s, before = 0.0, time.perf_counter()
     for item in dataset:
         now = time.perf_counter()
         if reads.opening_s is None:
             reads.opening_s, opened, cpu_s = now - before, now, time.process_time()
+            paused = reads.opening_s > SLOW_OPENING_S
         else:
-            stalls += _is_stall(now - before, reads)
+            paused = _is_stall(now - before, reads)
             reads.seconds.append(now - before)
+        if paused:
+            pauses += 1
         if keep:
             keep(item)
-        slow_opening = reads.opening_s > SLOW_OPENING_S
-        patient = stalls + slow_opening == 1
-        if (
-            now - opened > (limits.longest_s if patient else limits.seconds)
-            or len(reads.seconds) >= limits.reads
-        ):
+        most_s = limits.longest_s if pauses == 1 else limits.seconds
+        if now - opened > most_s or len(reads.seconds) >= limits.reads:
             break
         before = time.perf_counter()
     else:
@@ -172,7 +171,7 @@ def time_stream(dataset: Any, limits: ReadLimits, keep: Callable[[Any], None] | 
 
 
 def _is_stall(seconds: float, reads: Reads) -> bool:
-    return seconds > STALL_S and seconds > STALL_FACTOR * min(reads.seconds[-8:], default=seconds)
+    return seconds > longest_usual_s(min(reads.seconds[-8:], default=seconds))
 
 
 def keys_in_a_read(reader: Reader, order: Order) -> int:

@@ -311,7 +311,7 @@ def _shows_stalls(trace: Trace) -> bool:
     """Say whether some wait, or a stream's opening, was far longer than a round of batches usually is."""
     rows, size = range(len(trace)), trace.shape.round_size
     waits = trace.waits(rows)
-    waits[0] = (trace.arrived[0] - trace.epochs[0].ready) / SECOND * trace.shape.stream
+    waits[0] = (trace.arrived[0] - trace.epochs[0].ready) / SECOND if trace.shape.stream else 0.0
     usual_s = statistics.median(max(waits[row : row + size]) for row in rows[::size])
     return max(waits) > SLOW_OPENING_S + 2 * usual_s
 

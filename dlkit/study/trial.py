@@ -185,7 +185,7 @@ def make_loop(
     *,
     pinned: bool = False,
     views: bool = False,
-    drawn: Callable[[], float] = float,
+    drawn: Callable[[], float] = lambda: 0.0,
 ) -> Loop:
     """Feed the batches of `start()` to the workload's device and step, and report the progress."""
     workload = context.workload

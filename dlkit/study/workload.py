@@ -151,8 +151,9 @@ def inspect_step(step: Any, isolation: str) -> StepFacts:
     """Look through the objects that a step uses. One that would wait for other ranks is refused."""
     found = list(walk({"step": step})) if callable(step) else []
     modules = {path: obj for path, obj in found if issubclass(type(obj), torch.nn.Module)}
-    for path, module in modules.items() if isolation != "none" else ():
-        if (kind := type(module).__name__).endswith(("DistributedDataParallel", "ShardedDataParallel")):
+    for path, module in modules.items():
+        kind = type(module).__name__
+        if isolation != "none" and kind.endswith(("DistributedDataParallel", "ShardedDataParallel")):
             raise TypeError(
                 f"{path} is a {kind}, whose copy would wait for the other ranks. Instead, {WATCH_LOOP}"
             )

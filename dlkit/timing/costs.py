@@ -57,6 +57,11 @@ class SampleCosts:
         return sum(self.usual_s) / len(self.usual_s) + self.stall_length_s / self.stall_every
 
 
+def longest_usual_s(usual_s: float) -> float:
+    """Return the time above which a read is a stall."""
+    return max(STALL_S, STALL_FACTOR * usual_s)
+
+
 def summarize_reads(readers: Sequence[Reads]) -> SampleCosts | None:
     """Split the readers' times into a usual cost, its trend over the epoch, and rare stalls."""
     seconds = np.array([each for reader in readers for each in reader.seconds])
@@ -64,7 +69,7 @@ def summarize_reads(readers: Sequence[Reads]) -> SampleCosts | None:
         return None
     first, total = readers[0], max(float(seconds.sum()), 1e-9)
     stream = first.opening_s is not None
-    stalled = seconds > max(STALL_S, STALL_FACTOR * np.median(seconds))
+    stalled = seconds > longest_usual_s(float(np.median(seconds)))
     count = int(stalled.sum())
     least = 1 if stream else 2
     if count < least or seconds[stalled].sum() < STALL_SHARE * total or total / count < RARE_S:

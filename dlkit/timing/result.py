@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dlkit.common.cards import Card, ShownAsCard, Table
+from dlkit.common.cards import Card, ShownAsCard, CardTable
 from dlkit.common.words import duration, number
 
 if TYPE_CHECKING:
@@ -50,4 +50,4 @@ class Timing(ShownAsCard):
             (name, duration(seconds), f"{examples:,}", number(rate) if seconds else "-")
             for name, (seconds, examples, rate) in self._parts().items()
         ]
-        return Card(table=Table([""], ["duration", "examples", "examples/s"], rows))
+        return Card(table=CardTable([""], ["duration", "examples", "examples/s"], rows))

@@ -44,7 +44,7 @@ class Loop:
     synchronize: Callable[[], None] = lambda: None  # waits for a device that has no `queue` to read
     ready_times: Callable[[], Sequence[int]] = tuple  # when each worker had started
     on_batch: Callable[[], None] = lambda: None
-    draw_s: Callable[[], float] = float  # how long the sampler took to begin the epoch
+    draw_s: Callable[[], float] = lambda: 0.0  # how long the sampler took to begin the epoch
     queue: Queue | None = None  # where the step may leave work, whose times then count
 
 

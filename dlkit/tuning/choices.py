@@ -64,9 +64,9 @@ class Room:
         )
         # A batch that waits holds an open file for each tensor, and each worker has a few of its own.
         files = setting.backlog * (self._alone.tensors if self._alone else 1) + 4 * setting.num_workers
+        copies = 2 if setting.pin_memory else 1
         return (
-            setting.backlog * total * (1 + setting.pin_memory) + setting.num_workers * each
-            <= MEMORY_SHARE * self._memory
+            setting.backlog * total * copies + setting.num_workers * each <= MEMORY_SHARE * self._memory
             and (self._shared is None or setting.backlog * shared <= MEMORY_SHARE * self._shared)
             and files <= 0.9 * self._files
         )

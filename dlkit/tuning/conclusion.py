@@ -10,7 +10,7 @@ from dlkit.common.progress import in_notebook
 from dlkit.common.setting import Setting
 from dlkit.common.words import number, plural
 from dlkit.process import machine
-from dlkit.racing.race import Ratio
+from dlkit.racing.race import Ratio, trimmed
 from dlkit.rehearsal.judging import Harm
 from dlkit.rehearsal.rehearsal import Offer
 from dlkit.study.trial import worth_saying
@@ -73,11 +73,8 @@ def conclude(run: TuningRun) -> Conclusion:
     if run.unconfirmed and isinstance(verdict := run.study.guards.verdict(run.unconfirmed), Note):
         said.append(verdict)
 
-    own, advised, offer = (
-        run.as_advised(run.own),
-        run.as_advised(choice.setting),
-        run.offers.get(choice.setting),
-    )
+    own, advised = run.as_advised(run.own), run.as_advised(choice.setting)
+    offer = run.offers.get(choice.setting)
     if offer and choice.setting == run.own and offer.change.reseeds is None:
         offer = None
     left = {Harm.FROZEN} if advised.persistent_workers else set()
@@ -155,8 +152,7 @@ def _seconds(run: TuningRun, planner: Planner, setting: Setting, times: list[flo
     if run.probe and run.probe.cached and kept and own and (trace := own[0].trace) and trace.window:
         step = Work(median(trace.steps(trace.window)))  # the trials ended before the cache was full
         return replace(planner.model, costs=run.probe.cached, steps={1: step}, floor_s=0).predict(setting)
-    trimmed = len(times) // 5
-    return geometric_mean(sorted(times)[trimmed : len(times) - trimmed])
+    return geometric_mean(trimmed(times))
 
 
 def _memory_mb(run: TuningRun, setting: Setting) -> float:
@@ -212,9 +208,8 @@ def _doubts(run: TuningRun, planner: Planner, chosen: Setting) -> Iterator[Note]
     if failed and (first := min(failed, key=lambda trial: trial.setting.num_workers)).failure:
         yield Note("left_out", f"Left out num_workers={first.setting.num_workers}. {first.failure}")
 
-    for setting, why in {
-        why.code: (setting, why) for setting, why in reversed(run.withheld.items())
-    }.values():
+    first_of_each_kind = {why.code: (setting, why) for setting, why in reversed(run.withheld.items())}
+    for setting, why in first_of_each_kind.values():
         gain = planner.belief(chosen) / planner.belief(setting)
         faster = f", which may be {number(gain)} times as fast again" if gain > STILL_IMPROVING else ""
         yield _withheld(setting.workers_in_words + faster, why)

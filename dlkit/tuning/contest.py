@@ -117,5 +117,6 @@ class Contest:
 
     def _add(self, results: list[Tried], setting: Setting, planner: Planner) -> bool:
         result = self.measure(setting, planner.most_batches(setting))
-        results.extend([result] if result else [])
+        if result:
+            results.append(result)
         return result is not None

@@ -61,11 +61,8 @@ class Model:
         return None if self.items is None else max(1, math.ceil(self.items / self.size_at(setting)))
 
     def pipeline(self, setting: Setting) -> Pipeline:
-        scale, threads, workers = (
-            self.size_at(setting) / self.size,
-            setting.torch_threads,
-            setting.num_workers,
-        )
+        scale = self.size_at(setting) / self.size
+        threads, workers = setting.torch_threads, setting.num_workers
         step = self.steps[min(self.steps, key=lambda count: abs(math.log(count / threads)))]
         step_scale = scale if self.step_grows else 1
         step_s, cpu_s = step.seconds * step_scale, step.cpu_s * step_scale

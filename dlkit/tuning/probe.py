@@ -179,9 +179,8 @@ def _time_steps(
     started, others_s = time.perf_counter(), time.process_time() - time.thread_time()
     steps = {setting.torch_threads: (own := _timed(step, STEP_S))}
     # Total CPU time would not show it while a new process's threads still share one core.
-    parallel = time.process_time() - time.thread_time() - others_s > PARALLEL * (
-        time.perf_counter() - started
-    )
+    others_s = time.process_time() - time.thread_time() - others_s
+    parallel = others_s > PARALLEL * (time.perf_counter() - started)
     deadline = time.perf_counter() + THREADS_S
     for count in sorted(set(threads) - set(steps), key=lambda count: (count > 1, -count)):
         if time.perf_counter() > deadline or (setting.torch_threads > 1 and not parallel):

@@ -69,7 +69,9 @@ class TuningRun:
         threads, most_workers = self.choices["torch_threads"], max(self.choices["num_workers"])
         self.probe = probe.run_probe(study, base, threads, most_workers)
         self.report_progress()
-        first = [] if self.probe else list(filter(None, [self._measure(self.own, None)]))
+        first = []
+        if not self.probe and (tried := self._measure(self.own, None)):
+            first.append(tried)
         self._rehearse_own()
         self.contest = Contest(
             self.probe.model if self.probe else self._model_from(first),
@@ -200,10 +202,8 @@ class TuningRun:
 
     def _is_checked(self, setting: Setting) -> bool:
         """Refuse a stream's new worker count if the data check at that count did not finish."""
-        plan, chosen = (
-            self.study.plan,
-            setting.num_workers == self.own.num_workers or "num_workers" not in self.free,
-        )
+        plan = self.study.plan
+        chosen = setting.num_workers == self.own.num_workers or "num_workers" not in self.free
         if chosen or not plan.workload.is_stream or plan.isolation == "none":
             return True
         verdict = self.study.guards.verdict(setting)

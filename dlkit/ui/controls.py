@@ -83,10 +83,8 @@ class Controls:
         self.pin_memory = _dropdown("Pin memory", _SWITCH, value=tuple(sorted(pinning)))
         if pin_problem:
             self.pin_memory = _dropdown("Pin memory", {pin_problem: tuple(pinning)})
-        self.dataset, self.machine = (
-            _dropdown("Dataset", dict(_picks(datasets))),
-            _dropdown("Machine", dict(_picks(machines))),
-        )
+        self.dataset = _dropdown("Dataset", dict(_picks(datasets)))
+        self.machine = _dropdown("Machine", dict(_picks(machines)))
         for picker in (self.dataset, self.machine):
             picker.layout.display = None if len(picker.options) > 1 else "none"
         self.view = _dropdown("View", {view: view for view in (*CHARTS, "Table")}, flex="1 1 190px")

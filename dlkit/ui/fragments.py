@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from html import escape
 
-from dlkit.common.cards import Card, Cell, Table, framed, label, paragraph, tag
+from dlkit.common.cards import Card, Cell, CardTable, framed, label, paragraph, tag
 from dlkit.common.notes import BAD_DATA_MARK, NON_BLOCKING, per_rank
 from dlkit.common.setting import AXES, OPTIONS
 from dlkit.common.words import number, plural
@@ -44,7 +44,8 @@ def notes(groups: Sequence[Group], *, failures: bool) -> str:
         for record in group.records:
             if (record["status"] != "ok") == failures and (failures or record["note"]):
                 alike.setdefault((record["status"], record["note"]), []).append(record)
-        parts += [label(group.name)] if alike else []
+        if alike:
+            parts.append(label(group.name))
         for (status, note), records in alike.items():
             head = tag("b", _status(status).classes, escape(status)) + " " + escape(_some(group, records))
             parts.append(tag("div", "words remark", head + paragraph(note or "")))
@@ -101,7 +102,7 @@ def _standing(group: Group, chosen: Record) -> str:
     return f"{said} More repeats may separate them." if chosen["repeats"] < 3 else said
 
 
-def settings_of(group: Group) -> Table:
+def settings_of(group: Group) -> CardTable:
     names = [
         name for name in group.naming_columns if any(record[name] is not None for record in group.records)
     ]
@@ -117,7 +118,7 @@ def settings_of(group: Group) -> Table:
             status = Cell("ok", mark="★" if record["recommended"] else "tied")
         rows.append([status, figures[0], *(record[name] for name in names), *figures[1:]])
     speed, *others = (METRICS[name].axis_title for name in shown)
-    return Table(["Status"], [speed, *names, *others, *(["Spread"] if repeated else [])], rows)
+    return CardTable(["Status"], [speed, *names, *others, *(["Spread"] if repeated else [])], rows)
 
 
 def _status(status: str) -> Cell:

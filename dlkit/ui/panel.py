@@ -31,9 +31,8 @@ class Panel:
         self._buttons = buttons = {name: _button(name, actions[name]) for name in _BUTTONS}
         buttons["Run"].button_style = "primary"
         self._bar = widgets.FloatProgress(max=1, layout={"width": "auto", "height": "8px"})
-        self._status, self._offer = (
-            widgets.HTML(layout={"flex": "1 1 180px", "margin": "2px 8px"}) for _ in "ab"
-        )
+        beside_a_button = {"flex": "1 1 180px", "margin": "2px 8px"}
+        self._status, self._offer = widgets.HTML(layout=beside_a_button), widgets.HTML(layout=beside_a_button)
         self._message = widgets.HTML()
         self._restoring = row(buttons["Restore"], self._offer)
         controls, rows = state.controls, state.controls.choosing()

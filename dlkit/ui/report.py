@@ -10,7 +10,7 @@ import pandas as pd
 
 from dlkit import plot
 from dlkit.common import cards
-from dlkit.common.cards import Card, Cell, Table
+from dlkit.common.cards import Card, Cell, CardTable
 from dlkit.common.words import duration, number
 from dlkit.diagnosis.result import Diagnosis
 from dlkit.plot.charts import chart
@@ -112,7 +112,7 @@ def _of_comparison(comparison: pd.DataFrame) -> Chapter:
     names = list(dict.fromkeys(str(row["candidate"]) for row in rows))
     loaders = [f"{name}: {words}" for name, words in known.get("loaders", {}).items() if name in names]
     facts = [(name.capitalize(), str(known[name])) for name in CONTEXT if name in known]
-    table = Table(
+    table = CardTable(
         ["Candidate", "Verdict"],
         ["Time", "Speedup", f"{SURE:.0%} interval"],
         [_comparison_row(row, axes) for row in rows],

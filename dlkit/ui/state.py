@@ -71,10 +71,10 @@ class State:
         own = None if spec.is_bare else spec.setting.batch_size
         if own and (not slider.was_moved or slider.chosen[0] <= own <= slider.chosen[-1]):
             return own
-        starred = [
-            each["batch_size"] for group in split(self.shown_of(label)) for each in group.recommended[:1]
-        ]
-        return int([*slider.chosen, *starred][-1])
+        for group in reversed(split(self.shown_of(label))):
+            if group.recommended:
+                return int(group.recommended[0]["batch_size"])
+        return slider.chosen[-1]
 
     def read_controls(self) -> None:
         try:

@@ -104,11 +104,10 @@ def _pauses(whole: Whole, first: Record) -> Iterator[str]:
     if (share := whole.share(whole.paused_s)) < COSTLY:
         return
     start, end = max(whole.pauses, key=lambda pause: pause[1] - pause[0])
+    when = f"from {duration(start)} on" if start > STALL_S else "at the start"
     yield (
         f"Pauses outside the epochs, such as set-up and checkpoints, took {share:.0%} of the time. The "
-        "longest "
-        f"took {duration(end - start)}"
-        + (f", from {duration(start)} on." if start > STALL_S else ", at the start.")
+        f"longest took {duration(end - start)}, {when}."
     )
     if first.epochs == 1 and end == whole.spans[-1][1] and whole.share(end - start) > 0.5:
         yield "If the loop reuses batches, as itertools.cycle does, give that to `dlkit.watch(iterable)`."

@@ -124,7 +124,8 @@ class Lane:
             own.alone = last is own
             if last is own:
                 self._unclaimed = own.mark
-            record.interleaved += last is not own and last is not None
+            elif last is not None:
+                record.interleaved += 1
             if own.batches == 1:
                 own.first_ns = step
             if own.batches > 1 or own.epoch:  # the very first step may compile

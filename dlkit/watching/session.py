@@ -175,6 +175,8 @@ class Session:
 
     def _variable_of(self, loader: Any) -> str | None:
         """An entry of a dict, as in `loaders["val"]`, says more than the loop's variable that holds it."""
+        if loader is None:
+            return None
         variables = {name: value for name, value in list(self._variables.items()) if not name.startswith("_")}
         entries = {
             f"{name}[{key}]": each
@@ -182,7 +184,7 @@ class Session:
             if type(value) is dict and len(value) <= MOST_LOADERS
             for key, each in list(value.items())
         }
-        for name, value in (entries | variables).items() if loader is not None else ():
+        for name, value in (entries | variables).items():
             if value is loader or (issubclass(type(value), DataLoader) and vars(value).get(INNER) is loader):
                 return name
         return None

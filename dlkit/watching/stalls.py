@@ -34,7 +34,7 @@ def cycle_of(steps: Times) -> int:
     if len(apart) < 2:
         return 1
     cycle = int(np.bincount(apart).argmax())
-    slack = cycle > 2  # a loop that fetches ahead is one batch out at each end of an epoch
+    slack = 1 if cycle > 2 else 0  # a loop that fetches ahead is one batch out at each end of an epoch
     return cycle if np.sum(abs(apart - cycle) <= slack) >= max(2, REGULAR * len(apart)) else 1
 
 
