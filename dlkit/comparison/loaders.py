@@ -19,13 +19,12 @@ from dlkit.common.arguments import seconds
 from dlkit.common.progress import progress_callback
 from dlkit.common.setting import OPTIONS, Setting
 from dlkit.common.words import number
+from dlkit.comparison.sameness import same_output
 from dlkit.comparison.verdicts import Timed
 from dlkit.loading.light import LightDataLoader
 from dlkit.loading.tensors import TensorDataLoader
-from dlkit.racing.race import Lap, is_clear, race
 from dlkit.rehearsal.names import Names
 from dlkit.rehearsal.rehearsal import Rehearsal
-from dlkit.rehearsal.sameness import same_output
 from dlkit.study.context import TrialContext
 from dlkit.study.plan import Plan
 from dlkit.study.study import Study, open_study
@@ -33,6 +32,7 @@ from dlkit.study.sweep import plan_for
 from dlkit.study.trial import Trial, worth_saying
 from dlkit.study.workload import unchanged
 from dlkit.timing.counting import Sizes
+from dlkit.timing.race import Lap, is_clear, race
 from dlkit.timing.window import WindowLimits
 from dlkit.watching.watch import Watch
 

@@ -11,7 +11,7 @@ import torch
 
 from dlkit.common.scrubbing import scrubbed
 from dlkit.comparison.verdicts import Timed
-from dlkit.racing.race import Lap, race
+from dlkit.timing.race import Lap, race
 
 # A quicker pass is repeated within one timing, which would otherwise be mostly the clock and cold caches.
 SHORTEST_TIMING_S = 0.01

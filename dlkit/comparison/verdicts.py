@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from dlkit.racing.race import SURE, Lap, Ratio, ratio
 from dlkit.results.comparison import MEASURED
+from dlkit.timing.race import SURE, Lap, Ratio, ratio
 
 
 @dataclass

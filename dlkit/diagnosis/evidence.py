@@ -17,17 +17,16 @@ from dlkit.diagnosis.finding import LEAST_GAIN, UNTRIED, Finding, RemedyTrial
 from dlkit.diagnosis.worker_report import WorkerReport, report_on_worker
 from dlkit.lines.sources import notebook_cells
 from dlkit.process.machine import usable_cores
-from dlkit.racing.race import Lap, Ratio, is_clear, is_faster, race, ratio
 from dlkit.rehearsal.judging import Harm, Objection, restarts
 from dlkit.rehearsal.names import Change, Names
 from dlkit.rehearsal.rehearsal import Offer, Rehearsal
-from dlkit.results.ties import UNKNOWN_ERROR
 from dlkit.study import probes
 from dlkit.study.context import Prepare, TrialContext
 from dlkit.study.study import StoppedError, Study
 from dlkit.study.trial import run_trial, worth_saying
-from dlkit.timing.metrics import Metrics, metrics
+from dlkit.timing.metrics import UNKNOWN_ERROR, Metrics, metrics
 from dlkit.timing.pace import Work
+from dlkit.timing.race import Lap, Ratio, is_clear, is_faster, race, ratio
 from dlkit.timing.window import WindowLimits
 
 T = TypeVar("T")

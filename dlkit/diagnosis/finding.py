@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, field
 
 from dlkit.common.words import number
-from dlkit.racing.race import Ratio
 from dlkit.rehearsal.names import Change
 from dlkit.rehearsal.rehearsal import Offer
 from dlkit.study.context import TrialContext
+from dlkit.timing.race import Ratio
 from dlkit.timing.trace import Trace
 from dlkit.timing.window import WindowLimits
 from dlkit.watching.card import NO_HEADROOM

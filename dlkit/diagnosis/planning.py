@@ -6,19 +6,20 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from dlkit.common.notes import Note
-from dlkit.common.words import size
-from dlkit.diagnosis import remedies, steps
-from dlkit.diagnosis.costliest import HEADROOM
+from dlkit.common.notes import Note, located
+from dlkit.common.words import duration, lower_first, number, size
+from dlkit.diagnosis import remedies
+from dlkit.diagnosis.costliest import HEADROOM, waste_in
 from dlkit.diagnosis.evidence import Evidence, Proposal
 from dlkit.diagnosis.examining import Repeats
 from dlkit.diagnosis.finding import LEAST_GAIN, Finding
-from dlkit.racing.race import Ratio
-from dlkit.rehearsal.judging import Objection
+from dlkit.rehearsal.judging import Objection, restarts
 from dlkit.rehearsal.names import Change
 from dlkit.rehearsal.rehearsal import Offer
+from dlkit.timing.race import Ratio
+from dlkit.tuning.advice import change_in_words
 from dlkit.tuning.choices import choices_for
-from dlkit.tuning.conclusion import Conclusion, conclude
+from dlkit.tuning.conclusion import Conclusion, conclude, now_persistent
 from dlkit.tuning.run import TuningRun
 
 SETTINGS_S, SETTINGS_SHARE = 6.0, 0.45  # for choosing them, and at most this much of the budget that is left
@@ -78,7 +79,7 @@ def plan(seen: Evidence) -> Iterator[Finding]:
     if (found := _with_settings(seen, base)) and found.speedup.value > seen.proposal.speedup.value:
         _propose(seen, found, parts)
         if found.settings:
-            yield steps.of_settings(seen, found.settings, after_a_change=bool(parts))
+            yield _settings_step(seen, found.settings, after_a_change=bool(parts))
 
 
 def _keep_repeats(
@@ -102,9 +103,9 @@ def _keep_repeats(
     terms = f" from epoch {_full_from(seen, repeats)}, with {size(memory)} of memory"
     _propose(seen, found, parts, "cache the work that repeats", terms)
     seen.proposal = replace(seen.proposal, patch=repeats.patch if cached else "")
-    yield steps.of_repeats(seen, repeats, cached.speedup if cached else None, is_stacked=found is stacked)
+    yield _repeats_step(seen, repeats, cached.speedup if cached else None, is_stacked=found is stacked)
     if found.settings:
-        yield steps.of_settings(seen, found.settings, after_a_change=True)
+        yield _settings_step(seen, found.settings, after_a_change=True)
     return True
 
 
@@ -172,7 +173,7 @@ def _propose(seen: Evidence, found: Attempt, parts: list[Finding], step: str = "
     seen.findings[:] = [replace(each, in_plan=each.check in checks) for each in seen.findings]
     words = [*(_SHORT[each.check] for each in parts), *filter(None, [step])]
     if found.settings:
-        words.append(f"use {steps.settings_in_words(seen, found.settings)}")
+        words.append(f"use {_settings_in_words(seen, found.settings)}")
     if any(each.later for each in parts):
         terms = " from epoch 2"
     seen.proposal = Proposal(found.offer, found.speedup, words, terms)
@@ -182,3 +183,100 @@ def _full_from(seen: Evidence, repeats: Repeats) -> float:
     """Return the first epoch whose samples have nearly all been read. A rank's epoch is only some of them."""
     share = (seen.metrics.epoch_samples or repeats.samples) / repeats.samples
     return 2 if share >= NEARLY_ALL else 1 + math.ceil(math.log(1 - NEARLY_ALL) / math.log1p(-share))
+
+
+def _repeats_step(seen: Evidence, repeats: Repeats, patched: Ratio | None, *, is_stacked: bool) -> Finding:
+    """`patched` is the gain of the cuts without stacking."""
+    if is_stacked:
+        for line in seen.examined.lines:
+            line.is_cached = line.stage != "sampler"
+    return Finding(
+        "repeated_work",
+        _what_repeats(seen, repeats, whole=is_stacked or repeats.keeps_whole),
+        _how_to_keep(repeats, patched, is_stacked=is_stacked),
+        speedup=seen.proposal.speedup,
+        in_plan=True,
+        title="Cache the work that repeats",
+        loop_share=seen.study.plan.loop_share,
+    )
+
+
+def _settings_in_words(seen: Evidence, chosen: Conclusion) -> str:
+    return change_in_words(chosen.before.setting, chosen.after.setting, seen.workload.ranks)
+
+
+def _settings_step(seen: Evidence, chosen: Conclusion, *, after_a_change: bool) -> Finding:
+    """Its code is for the changed data, so it is of use only with a patch."""
+    own, new, measured = seen.setting, chosen.after.setting, seen.metrics
+    evidence = (
+        f"With {own.workers_in_words}, the loop waits for data {measured.wait_fraction:.0%} of the time."
+    )
+    if restarts(own) and measured.epoch_s:
+        lost_s = min(measured.start_s + measured.lead_s, measured.epoch_s)
+        evidence += (
+            f" They restart in each epoch, which takes {duration(lost_s)} of its "
+            f"{duration(measured.epoch_s)}."
+        )
+    advice = f"Use {_settings_in_words(seen, chosen)}."
+    if after_a_change:
+        evidence = "Other settings suit the changed data."
+        advice = f"After the change above, {lower_first(advice)}"
+    if new.persistent_workers and not own.persistent_workers:
+        advice += f" {now_persistent()}"
+    is_trainer = seen.workload.spec.origin.trainer is not None
+    return Finding(
+        "settings",
+        evidence,
+        advice,
+        offer=chosen.offer if seen.proposal.patch or not after_a_change else None,
+        speedup=chosen.decision.speedup,
+        in_plan=True,
+        title=f"Use {_settings_in_words(seen, chosen)}",
+        own_code=seen.names.trainer_text(new) if is_trainer else "",
+        loop_share=None if after_a_change else seen.study.plan.loop_share,
+    )
+
+
+def _what_repeats(seen: Evidence, repeats: Repeats, *, whole: bool) -> str:
+    kept = [each for each in seen.examined.lines if each.is_cached]
+    if not kept:
+        return "Every sample is the same in every epoch."
+    top = max(kept, key=lambda each: each.seconds)
+    share = min(1.0, sum(each.seconds for each in kept) / seen.seconds("fetch", "collate"))
+    what = "Every sample is" if whole else f"{share:.0%} of the loading makes what is"
+    where = located(top.place, "most of the time goes in") or f" (most of the time goes in `{top.source}`)"
+    sentences = [f"{what} the same in every epoch{where}."]
+    if repeats.shared_rewrites:
+        sentences.append("Some is the same for many samples, so the first epoch gains too.")
+    elif top.could_be_done_once:
+        sentences.append(
+            "That line gives the same for every sample, so doing it once would mend the first epoch too."
+        )
+    if not repeats.shared_rewrites and (waste := waste_in(top, seen)):
+        sentences.append(f"{waste} Making only that part would need no cache.")
+    return " ".join(sentences)
+
+
+def _how_to_keep(repeats: Repeats, patched: Ratio | None, *, is_stacked: bool) -> str:
+    if is_stacked:
+        sentences = [
+            f"`.loader()` reads each sample once, keeps them all in {size(repeats.stacked_bytes)} of "
+            "tensors, and then gathers each batch without workers."
+        ]
+        if patched and repeats.patch:
+            sentences.append(
+                f"`.patch` keeps the samples one by one, and gains {number(patched.value)} times."
+            )
+        return " ".join(sentences)
+    sentences = [
+        "Call `.loader()`, or apply `.patch` to your source." if repeats.patch else "Call `.loader()`."
+    ]
+    if repeats.whole_repeats and not repeats.patch:
+        sentences.append("In a script, `dlkit.cached(dataset)` keeps whole samples.")
+    sentences.append(f"The results take {size(repeats.bytes)}, once for all workers.")
+    if repeats.share < 1:
+        sentences.append(
+            f"Only {repeats.share:.0%} of that fits in half of the free memory, and the gain is for that "
+            "share."
+        )
+    return " ".join(sentences)

@@ -9,8 +9,8 @@ import plotly.graph_objects as go
 from dlkit.common.words import duration, number
 from dlkit.plot import theme
 from dlkit.plot.figure import Figure
-from dlkit.racing.race import SURE
 from dlkit.results.comparison import COLUMNS, completed, conclusion, is_comparison
+from dlkit.timing.race import SURE
 
 TITLE = "Speedup"
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "star", "hexagon")

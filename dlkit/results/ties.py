@@ -5,7 +5,8 @@ from statistics import NormalDist
 import numpy as np
 import pandas as pd
 
-UNKNOWN_ERROR = 0.03  # for a trial that has no error of its own
+from dlkit.timing.metrics import UNKNOWN_ERROR
+
 MOST_ERROR = 0.1  # so that a slow setting cannot tie by being erratic
 FALSE_GAP = 0.05  # the accepted chance that noise alone puts a setting behind some other one
 MOST_RIVALS = 20  # in a larger grid, few more settings than this are near the fastest

@@ -1,4 +1,4 @@
-"""Measuring a grid of settings."""
+"""Measuring a grid of settings, and again where its answer is in doubt."""
 
 import inspect
 import os
@@ -15,13 +15,16 @@ from dlkit.common.progress import progress_callback
 from dlkit.common.setting import Setting
 from dlkit.common.words import number
 from dlkit.results.columns import SETTING
+from dlkit.results.groups import setting_of, split
 from dlkit.results.storage import Journal
+from dlkit.results.ties import ENOUGH_REPEATS, NEAR
 from dlkit.study.interrupts import stop_on_interrupt
 from dlkit.study.plan import Plan, make_plan
 from dlkit.study.study import Study, open_study
 from dlkit.study.trial import Trial
 
 DRIFT = 1.5  # in the first setting's speed over a sweep; a shared machine alone moves it by 1.3
+MOST_SETTLING_ROUNDS = 3 * (ENOUGH_REPEATS - 1)  # as the two may change
 
 
 def sweep(
@@ -160,3 +163,33 @@ def _check_drift(study: Study, trials: list[Trial]) -> None:
         trials[place] = again.with_caveats(
             drift, Note("measured_again", "This row was measured again at the end.")
         )
+
+
+def settle(
+    plan: Plan,
+    stop: threading.Event,
+    known: Callable[[], pd.DataFrame],
+    on_rows: Callable[[pd.DataFrame], None],
+) -> None:
+    """Measure the recommended setting and the fastest in turns, if the first looks much slower.
+
+    `known` gives the plan's trials, with those that `on_rows` was given.
+    """
+    if not _in_doubt(known()):
+        return
+    with open_study(plan, stop) as study:
+        for turn in range(MOST_SETTLING_ROUNDS):
+            for setting in _in_doubt(known())[:: -1 if turn % 2 else 1]:
+                if (trial := study.measure(setting)).failure and trial.failure.code == "out_of_time":
+                    return
+                on_rows(study.frame([trial]))
+
+
+def _in_doubt(results: pd.DataFrame) -> list[Setting]:
+    for group in split(results)[-1:]:  # any others are earlier runs
+        for star in group.recommended:
+            fastest = next(each for each in group.measured if each["shuffle"] == star["shuffle"])
+            is_far = star["samples_per_s"] < NEAR * fastest["samples_per_s"]
+            if is_far and min(star["repeats"], fastest["repeats"]) < ENOUGH_REPEATS:
+                return [setting_of(star), setting_of(fastest)]
+    return []

@@ -11,14 +11,13 @@ from dlkit.common.notes import WATCH_LOOP, Failure, JobError, Note
 from dlkit.common.setting import Setting
 from dlkit.process import machine
 from dlkit.process.supervision import Cost
-from dlkit.results.ties import UNKNOWN_ERROR
 from dlkit.study.context import TrialContext
 from dlkit.study.ranks import Lead, Meeting, follow
 from dlkit.study.workload import own_copy
 from dlkit.timing.costs import SampleCosts
 from dlkit.timing.counting import counted, draw_s, length_of
 from dlkit.timing.device import TIMED_DEVICES, DeviceQueue
-from dlkit.timing.metrics import Metrics, metrics
+from dlkit.timing.metrics import UNKNOWN_ERROR, Metrics, metrics
 from dlkit.timing.projection import project
 from dlkit.timing.trace import LoaderShape, Trace
 from dlkit.timing.window import Loop, WindowLimits, record_window

@@ -12,6 +12,7 @@ from dlkit.common.words import plural
 from dlkit.timing.trace import SECOND, Trace
 
 UNSETTLED = 0.05  # a relative standard error above this gets a caveat
+UNKNOWN_ERROR = 0.03  # for a trial that has no error of its own
 PARTS = 8  # the error comes from this many equal parts of the window
 CUT_SHORT = Note("no_window", "Had not settled: max_batches ended the trial in its warm-up; raise it.")
 

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader
 from dlkit.common.cards import Card, ShownAsCard
 from dlkit.common.setting import AXES, OPTIONS, Setting
 from dlkit.common.words import durations, in_series, lower_first, number, plural, size
-from dlkit.racing.race import LIKELY, Ratio
 from dlkit.rehearsal.code import BLANK
 from dlkit.rehearsal.names import Change, Names, is_tensors_in_memory
 from dlkit.study.workload import Workload
+from dlkit.timing.race import LIKELY, Ratio
 from dlkit.tuning.conclusion import Conclusion
 from dlkit.watching.whole import whole_gain
 

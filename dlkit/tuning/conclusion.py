@@ -10,11 +10,11 @@ from dlkit.common.progress import in_notebook
 from dlkit.common.setting import Setting
 from dlkit.common.words import number, plural
 from dlkit.process import machine
-from dlkit.racing.race import Ratio, trimmed
 from dlkit.rehearsal.judging import Harm
 from dlkit.rehearsal.rehearsal import Offer
 from dlkit.study.trial import worth_saying
 from dlkit.timing.pace import Work
+from dlkit.timing.race import Ratio, trimmed
 from dlkit.tuning.decision import Decision
 from dlkit.tuning.planner import Planner
 from dlkit.tuning.run import TuningRun

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean
 
 from dlkit.common.setting import Setting
-from dlkit.racing.race import Lap, race
-from dlkit.results.ties import UNKNOWN_ERROR
+from dlkit.timing.metrics import UNKNOWN_ERROR
+from dlkit.timing.race import Lap, race
 from dlkit.tuning import decision
 from dlkit.tuning.decision import Decision
 from dlkit.tuning.model import Model

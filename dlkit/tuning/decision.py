@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlkit.common.setting import Setting
-from dlkit.racing.race import Lap, Ratio, is_clear, is_faster, ratio
+from dlkit.timing.race import Lap, Ratio, is_clear, is_faster, ratio
 
 EQUAL_RATIO = 1.02  # settings this close count as tied, however steady their times
 LEAST_GAIN = 1.04  # a smaller one is not advised, nor worth a trial

@@ -72,7 +72,6 @@ class TuningRun:
         first = []
         if not self.probe and (tried := self._measure(self.own, None)):
             first.append(tried)
-        self._rehearse_own()
         self.contest = Contest(
             self.probe.model if self.probe else self._model_from(first),
             self.own,
@@ -86,6 +85,7 @@ class TuningRun:
         )
         likely = self.contest.planner.cheapest_fast(self.contest.planner.beliefs)
         study.guards.likely_workers = likely.num_workers + 2 if likely else 0
+        self._rehearse_own()  # only now, so that one data check serves the user's workers and the likely ones
         self.contest.run()
         self._choose_without_trials(self.contest)
         study.raise_if_stopped()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from html import escape
 
-from dlkit.common.cards import Card, Cell, CardTable, framed, label, paragraph, tag
+from dlkit.common.cards import Card, CardTable, Cell, framed, label, paragraph, tag
 from dlkit.common.notes import BAD_DATA_MARK, NON_BLOCKING, per_rank
 from dlkit.common.setting import AXES, OPTIONS
 from dlkit.common.words import number, plural

@@ -13,8 +13,7 @@ from dlkit.common.words import duration, plural
 from dlkit.results.columns import to_frame
 from dlkit.results.runs import joined, with_repeats
 from dlkit.study.plan import Plan
-from dlkit.study.settling import settle
-from dlkit.study.sweep import Sweep
+from dlkit.study.sweep import Sweep, settle
 from dlkit.ui.state import State
 
 

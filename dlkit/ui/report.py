@@ -10,15 +10,15 @@ import pandas as pd
 
 from dlkit import plot
 from dlkit.common import cards
-from dlkit.common.cards import Card, Cell, CardTable
+from dlkit.common.cards import Card, CardTable, Cell
 from dlkit.common.words import duration, number
 from dlkit.diagnosis.result import Diagnosis
 from dlkit.plot.charts import chart
-from dlkit.racing.race import SURE
 from dlkit.results.columns import CONTEXT, to_frame
 from dlkit.results.comparison import COLUMNS, completed, conclusion, is_comparison
 from dlkit.results.runs import with_repeats
 from dlkit.results.storage import writable, write_whole
+from dlkit.timing.race import SURE
 from dlkit.tuning.advice import Advice
 from dlkit.ui import embed, fragments, sources
 from dlkit.ui.advising import Advised, advised

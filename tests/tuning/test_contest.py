@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from dlkit.racing.race import Lap
+from dlkit.timing.race import Lap
 from dlkit.tuning import decision
 from dlkit.tuning.choices import expense
 from tests.tuning.simulation import ALONE, Machine

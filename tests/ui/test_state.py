@@ -211,7 +211,7 @@ def test_a_star_far_below_the_fastest_is_measured_again_with_it(monkeypatch):
         samples_per_s=rates, samples_per_s_error=0.1, epoch_s=len(SLOW) / rates
     )
     assert panel.marks("best") == [[0]]
-    monkeypatch.setattr("dlkit.study.settling.ENOUGH_REPEATS", 4)
+    monkeypatch.setattr("dlkit.study.sweep.ENOUGH_REPEATS", 4)
     more = panel.explorer.run()[3:]
     assert set(more.num_workers) == {0, 2}
     assert panel.marks("best") == [[2]]

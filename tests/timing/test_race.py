@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from dlkit.racing.race import Lap, is_clear, is_faster, race
+from dlkit.timing.race import Lap, is_clear, is_faster, race
 
 
 def duel(gain, noise, chance):

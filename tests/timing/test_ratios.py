@@ -4,7 +4,7 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from dlkit.racing.race import Lap, _t_quantile, ratio
+from dlkit.timing.race import Lap, _t_quantile, ratio
 
 
 def interval(baseline, candidate, confidence, noise=0.0, bias=0.0):
