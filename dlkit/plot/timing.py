@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from dlkit.common.words import number
 from dlkit.plot import theme
 from dlkit.plot.figure import Figure
-from dlkit.timing.benchmark import Timing
+from dlkit.timing.result import Timing
 
 if TYPE_CHECKING:
     from dlkit.watching.watch import Watch

@@ -7,71 +7,26 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import DataLoader
 
 from dlkit.common import arguments
-from dlkit.common.cards import Card, CardTable, ShownAsCard
 from dlkit.common.progress import progress_bar
-from dlkit.common.words import duration, number, plural
+from dlkit.common.words import plural
 from dlkit.loading.criteo import CriteoBinDataset
 from dlkit.loading.light import LightDataLoader
 from dlkit.loading.tensors import TensorDataLoader
 from dlkit.timing.counting import counted, length_of, rows_in
+from dlkit.timing.result import Timing
 from dlkit.timing.trace import SECOND, Recorder, Trace
 
-if TYPE_CHECKING:
-    import pandas as pd
 CHECKPOINTS = 512
 REDRAW_S = 0.25
 
 BatchSize = int | Callable[[Any], int] | None
-
-
-@dataclass(frozen=True, repr=False)
-class Timing(ShownAsCard):
-    """One pass over an iterable. Times are `time.perf_counter_ns` readings."""
-
-    num_iter: int
-    num_examples: int
-    batch_size: int | Callable[[Any], int] | None
-    start_time: int
-    first_batch_time: int
-    end_time: int
-    durations_ns: list[int] | None
-    # A few hundred evenly spaced (batches so far, examples so far, time), the first and last included.
-    checkpoints: tuple[tuple[int, int, int], ...]
-
-    @property
-    def stats(self) -> "pd.DataFrame":
-        """Seconds, examples and examples a second: in all, for the first batch, and for the rest."""
-        import pandas as pd
-
-        columns = ["duration", "num_examples", "avg"]
-        return pd.DataFrame.from_dict(self._parts(), orient="index", columns=columns)
-
-    def _parts(self) -> dict[str, tuple[float, int, float]]:
-        first = self.checkpoints[0][1]
-        spans = {
-            "first+lasts": (self.end_time - self.start_time, self.num_examples),
-            "first": (self.first_batch_time - self.start_time, first),
-            "lasts": (self.end_time - self.first_batch_time, self.num_examples - first),
-        }
-        return {
-            name: (ns / 1e9, examples, examples / ns * 1e9 if ns else float("nan"))
-            for name, (ns, examples) in spans.items()
-        }
-
-    def _repr_card_(self) -> Card:
-        rows = [
-            (name, duration(seconds), f"{examples:,}", number(rate) if seconds else "-")
-            for name, (seconds, examples, rate) in self._parts().items()
-        ]
-        return Card(table=CardTable([""], ["duration", "examples", "examples/s"], rows))
 
 
 def benchmark(
