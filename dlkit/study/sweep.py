@@ -22,6 +22,7 @@ from dlkit.study.interrupts import stop_on_interrupt
 from dlkit.study.plan import Plan, make_plan
 from dlkit.study.study import Study, open_study
 from dlkit.study.trial import Trial
+from dlkit.timing.window import WindowLimits
 
 DRIFT = 1.5  # in the first setting's speed over a sweep; a shared machine alone moves it by 1.3
 MOST_SETTLING_ROUNDS = 3 * (ENOUGH_REPEATS - 1)  # as the two may change
@@ -148,6 +149,8 @@ def _check_drift(study: Study, trials: list[Trial]) -> None:
         first = study.updated(trials[place])
         again = study.measure(first.setting, first.repeat)
         if not (first.metrics and again.metrics):
+            return
+        if max(first.metrics.total_s, again.metrics.total_s) < WindowLimits.min_s:  # max_batches ended both
             return
         change = again.metrics.samples_per_s / first.metrics.samples_per_s
         if 1 / DRIFT < change < DRIFT:

@@ -119,3 +119,9 @@ def test_a_warming_cache_is_flagged_and_not_credited_to_later_settings(route, tm
     assert results.note.str.contains("Drift").all()
     assert "measured again" in results.note[0]
     assert results.samples_per_s.min() > 50  # the most that cold reads allow
+
+
+def test_trials_that_max_batches_ends_within_a_moment_are_not_taken_for_drift(tmp_path):
+    results = sweep(zoo.ColdCache(tmp_path, 10**5), batch_size=[1, 2], num_workers=0, max_batches=3)
+    assert set(results.status) == {"ok"}
+    assert not results.note.str.contains("Drift").any()
