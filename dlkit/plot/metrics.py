@@ -31,7 +31,7 @@ METRICS = {
         Metric("wait_fraction", "Waiting for data", "%", 100),
         Metric("wait_p95_s", "95th-percentile wait", "ms", 1000),
         Metric("cpu_cores", "CPU use", "cores"),
-        Metric("memory_mb", "Memory", "MB"),
+        Metric("memory_mb", "Memory", "MiB"),
     )
 }
 

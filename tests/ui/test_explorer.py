@@ -250,7 +250,7 @@ def test_results_are_explored_without_measuring():
     panel["Machine"].label = "laptop"
     panel["Workers"].value = (0, 2)
     assert panel.marks("best") == [[2]]
-    panel["Metric"].label = "Memory (MB)"
+    panel["Metric"].label = "Memory (MiB)"
     assert "Memory by workers" in panel.chart["layout"]["title"]["text"]
     panel["View"].label = "Table"
     assert panel.view.count("<tr ") == 1 + 6
