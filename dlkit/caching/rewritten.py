@@ -23,6 +23,7 @@ from dlkit.caching.versions import Versions, values_read
 from dlkit.checks.reader import Reader
 from dlkit.common.objects import walk
 
+PATCHED = "<patched "  # begins the name of a file that only this process has
 APPLY = "_apply_steps"  # what a patch calls the function that runs some steps of a Compose
 
 
@@ -144,7 +145,7 @@ class _Patched:
         rewrite, function, own = self._rewrite, self._function, self._function.__code__
         if identity_of(own) != rewrite.identity:
             return None
-        file = f"<patched {rewrite.identity[0]}>"
+        file = f"{PATCHED}{rewrite.identity[0]}>"
         linecache.cache[file] = len(rewrite.text), None, rewrite.text.splitlines(keepends=True), file
         nodes = [each for each in ast.walk(ast.parse(rewrite.text)) if isinstance(each, ast.FunctionDef)]
         helpers = {name: _Helper() for name in (*rewrite.helpers, APPLY)}

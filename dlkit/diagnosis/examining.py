@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Subset, default_collate
 
+from dlkit.caching.datasets import Wrapper
 from dlkit.caching.rewritten import Rewrite, identity_of, users_of
 from dlkit.caching.versions import steps_of
 from dlkit.checks.fingerprints import is_only_tensors, measure_bytes, tensors_in
@@ -30,6 +31,7 @@ from dlkit.lines.sources import Sources, statements_in
 from dlkit.lines.varying import describe
 from dlkit.process import faults
 from dlkit.study.context import TrialContext
+from dlkit.study.warming import Later
 
 FOLLOW_S, PROBE_S, SKIM_S = 0.6, 0.6, 0.15
 LEAST_PROBED, MOST_PROBED, MOST_SKIMMED = 3, 24, 500  # samples
@@ -135,14 +137,16 @@ class _Examination:
         context: TrialContext,
     ) -> None:
         self._request, self._loader, self._rows, self._context = request, loader, rows, context
-        self._reader = Reader(loader.dataset, loader.batch_sampler is not None, context.advance)
-        roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+        self._cache = loader.dataset if isinstance(loader.dataset, Later) else None
+        dataset = loader.dataset if self._cache is None else self._cache.wrapped
+        self._reader = Reader(dataset, loader.batch_sampler is not None, context.advance)
+        roots = {"dataset": dataset, "collate_fn": loader.collate_fn}
         self._objects = [each for _, each in walk(roots, into_classes=True)]
         self._sources = list(
             dict.fromkeys(row.source for row in rows if row.source and row.line.stage != "sampler")
         )
         files = {*request.files, *request.cells}
-        self._inspector = Inspector(sources, files, loader.dataset)
+        self._inspector = Inspector(sources, files, dataset)
         self._watch = DrawWatch(roots)
         self._probe = CodeProbe(self._watch, self._inspector.whole.opened)
         self._wholes: list[Run] = []
@@ -161,14 +165,17 @@ class _Examination:
             keys = self._read_keys(order) if order else self._read_stream()
         describe(self._rows, self._probe, self._inspector)
         found.follows_the_loop = self._inspector.whole.follows_the_loop
-        if order and len(keys) > 1 and all(map(is_key, keys)) and self._context.cached_share == 1:
+        if order and len(keys) > 1 and all(map(is_key, keys)) and self._could_keep_more():
             found.repeats = self._repeats(keys, order.samples)
 
+    def _could_keep_more(self) -> bool:
+        if isinstance(self._reader.dataset, Wrapper):  # it is one of dlkit's own caches
+            return False
+        return self._cache is None or self._cache.held_share == 1
+
     def _read_keys(self, order: Order) -> list[Any]:
-        keys = [
-            order.keys[place]
-            for place in random.sample(range(len(order.keys)), min(len(order.keys), MOST_SKIMMED))
-        ]
+        pool = order.keys if self._cache is None else self._cache.held_keys
+        keys = [pool[place] for place in random.sample(range(len(pool)), min(len(pool), MOST_SKIMMED))]
         for number, key in enumerate(within(PROBE_S, keys[:MOST_PROBED], LEAST_PROBED)):
             for seed in range(2):
                 with pinned(self._watch.found, 2 * number + seed), self._watch:

@@ -106,8 +106,10 @@ def rows_of(stage: str, root: CallPath, sources: Sources, samples: int) -> list[
             row.line.calls[callee] += call.seconds  # type: ignore[assignment]
         elif callee or not call.line or call.is_quick:
             row.line.python_s += call.seconds if row.step is None else 0
+        is_cache = row is top and call.module.startswith("dlkit.caching.")
         for each in call.children.values():
-            if not (call.is_plumbing and each.code is None):
+            is_caches_own = is_cache and not any(below.is_listed for below in each.all())
+            if not (is_caches_own or (call.is_plumbing and each.code is None)):
                 visit(each, row, callee, step)
 
     visit(root, top, None, None)

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 from dlkit.caching.compiling import codes_in, compiled
+from dlkit.caching.rewritten import PATCHED
 from dlkit.common.objects import is_library
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
@@ -93,7 +94,8 @@ class Sources:
     def _find(self, code: CodeType) -> Source | None:
         text, module = self.parsed(code.co_filename)
         top = next((each for each in module.body if code.co_firstlineno <= (each.end_lineno or 0)), None)
-        if top is None or not (is_library(code.co_filename) or _compiles_to(code, module, top)):
+        may_be_edited = not (is_library(code.co_filename) or code.co_filename.startswith(PATCHED))
+        if top is None or (may_be_edited and not _compiles_to(code, module, top)):
             return None
         for parent in ast.walk(ast.Module([top], [])):
             for node in ast.iter_child_nodes(parent):

@@ -34,7 +34,7 @@ class TrialContext(JobContext):
         super().__init__(**options)
         if is_apart:
             store.start_afresh(is_fork=not copied)
-        self.is_apart, self.notes, self.cached_share = is_apart, list[Note](), 1.0
+        self.is_apart, self.notes = is_apart, list[Note]()
         self.workload, self._copied = replace(workload, step=step), copied
         self._running: list[Any] = []
         self.rank = 0

@@ -62,7 +62,7 @@ def fill_cache(context: TrialContext, *, is_users_own: bool = False) -> None:
         return
     for each in store.budgets():
         each.used = each.limit
-    context.cached_share = share = share or 1.0
+    share = share or 1.0
     held = "full" if share == 1 else f"holding the {share:.0%} of the samples that fit"
     context.notes.append(Note("cache_full", f"Timed as an epoch after the first, with the cache {held}."))
     if isinstance(spec.dataset, Stacked):  # it gathers ahead, so it has to know
@@ -70,7 +70,7 @@ def fill_cache(context: TrialContext, *, is_users_own: bool = False) -> None:
         # Later epochs recycle their batches' memory, which is slow to write for the first time.
         _held = [reader.fetch(range(order.batch_size)) for _ in range(MAX_BUFFERS)]
     else:
-        later = _Later(spec.dataset, keys, share)
+        later = Later(spec.dataset, keys, share)
         context.workload = replace(context.workload, spec=replace(spec, dataset=later))
 
 
@@ -100,15 +100,15 @@ def _left_unopened(dataset: Any) -> Iterator[None]:
         own.update(content)
 
 
-class _Later(Wrapper):
-    """Reads one of the `keys` in place of a `share` of those that it is asked for."""
+class Later(Wrapper):
+    """Reads one of the keys that the cache holds in place of a share of those that it is asked for."""
 
-    _keys: Sequence[Any]
-    _share: float
+    held_keys: Sequence[Any]
+    held_share: float
     _turn: int
 
     def __init__(self, dataset: Any, keys: Sequence[Any], share: float) -> None:
-        super().__init__(dataset, _keys=keys, _share=share, _turn=0)
+        super().__init__(dataset, held_keys=keys, held_share=share, _turn=0)
 
     def __getitem__(self, index: Any) -> Any:
         return self.wrapped[self._replaced([index])[0]]
@@ -117,7 +117,7 @@ class _Later(Wrapper):
         return Reader(self.wrapped).fetch(self._replaced(indices))
 
     def _replaced(self, indices: Sequence[Any]) -> list[Any]:
-        keys, share, first = self._keys, self._share, self._turn
+        keys, share, first = self.held_keys, self.held_share, self._turn
         vars(self)["_turn"] += len(indices)
         return [
             keys[turn % len(keys)] if turn * GOLDEN % 1 < share else index

@@ -79,6 +79,33 @@ def test_the_plan_caches_what_comes_before_the_draw(method, tmp_path):
     assert "wave = self.decode(index)" in (tmp_path / "found.html").read_text("utf-8")
 
 
+class Kept(Clips):
+    decode = dlkit.cached(Clips.decode)
+
+    def __getitem__(self, index):
+        wave = self.decode(index)
+        time.sleep(0.005)
+        return wave[:8] + random.random()
+
+
+@needs_fork
+@pytest.mark.checks("plan")
+@slow
+def test_a_cached_dataset_and_a_loader_that_was_handed_out_are_diagnosed_as_later_epochs_find_them(
+    monkeypatch,
+):
+    monkeypatch.setattr("dlkit.diagnosis.planning._tuned", lambda *_: None)
+    found = dlkit.diagnose(DataLoader(Kept(), 8), step=0.002, **OPTIONS)
+    lines = found.lines.set_index("source")
+    assert lines.varies["wave = self.decode(index)"] == "by index"
+    assert (lines.seconds.idxmax(), found.speedup > 2) == ("time.sleep(0.005)", True)
+
+    again = dlkit.diagnose(found.loader(), step=1e-5, **OPTIONS)
+    assert "return wave[:8] + random.random()" in set(again.lines.source)
+    assert "repeated_work" not in set(again.findings.check)
+    assert not again.lines["where"].str.contains("objects.py|store.py").any()
+
+
 @needs_fork
 @pytest.mark.checks("plan")
 @slow
