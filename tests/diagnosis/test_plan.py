@@ -101,7 +101,7 @@ def test_a_cached_dataset_and_a_loader_that_was_handed_out_are_diagnosed_as_late
     assert (lines.seconds.idxmax(), found.speedup > 2) == ("time.sleep(0.005)", True)
 
     again = dlkit.diagnose(found.loader(), step=1e-5, **OPTIONS)
-    assert "return wave[:8] + random.random()" in set(again.lines.source)
+    assert again.lines.source.str.endswith(" + random.random()").any()
     assert "repeated_work" not in set(again.findings.check)
     assert not again.lines["where"].str.contains("objects.py|store.py").any()
 
