@@ -10,7 +10,6 @@ from dlkit.timing.metrics import Metrics, lead_s
 from dlkit.timing.pace import Pipeline, Work
 
 FORK_S, SPAWN_S = 0.008, 2.0  # to start one worker, before any start has been timed
-SPINNING = 1.5  # how much longer a step takes when its threads wait for a core that a worker holds
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,6 @@ class Model:
                 setting, self.costs, Work(step_s, cpu_s), self.cores, self.collate_s * scale, ranks=self.ranks
             )
         packing_s = self.collate_s * scale + self.send_s
-        load_cpu_s = self.size_at(setting) * self.costs.mean_s * self.costs.cpu_share + packing_s
-        if cpu_s > 1.25 * step_s and threads + min(workers, load_cpu_s / step_s) > self.cores + 0.25:
-            step_s, cpu_s = step_s * SPINNING, cpu_s * SPINNING
         loop = Work(step_s + self.costs.receive_s, cpu_s + self.costs.receive_s)
         return Pipeline(setting, self.costs, loop, self.cores, packing_s, self.fetched, self.ranks)
 
