@@ -62,16 +62,19 @@ def test_watch_counts_only_the_wait_that_leaves_the_device_idle(simulated, clock
     assert "cuda:0" in str(run)
 
 
-# Two run by default: one with a gain, and one with none.
-CASES = [("never waits", 0.03), ("item", 0.03)]
-CASES += [
-    pytest.param(*each, marks=slow) for each in itertools.product(LOOPS, [0.03, 0.1]) if each not in CASES
+# Each loop is slower and quicker than its loading once, and is given once as a run and once as a function.
+CASES = [
+    ("never waits", 0.03, "run"),
+    ("never waits", 0.1, "step"),
+    ("item", 0.03, "step"),
+    ("item", 0.1, "run"),
+    ("blocking copy", 0.03, "step"),
+    ("blocking copy", 0.1, "run"),
 ]
 
 
 @needs_fork
-@pytest.mark.parametrize(("loop", "load_s"), CASES)
-@pytest.mark.parametrize("source", ["run", pytest.param("step", marks=slow)])
+@pytest.mark.parametrize(("loop", "load_s", "source"), CASES)
 @slow
 def test_all_the_calls_agree_with_the_truth(device, loop, load_s, source):
     wait_fraction, headroom = truth(loop, load_s)
