@@ -105,7 +105,7 @@ def _speeds(trials: pd.DataFrame) -> dict[str, dict[Hashable, Speed]]:
 
 def _pools(runs: Mapping[str, Speeds]) -> dict[str, str]:
     """Give each run, oldest first, the name of its pool."""
-    pools: dict[str, dict[Hashable, Speed]] = {}
+    pools: dict[str, Speeds] = {}
     names = {}
     for run, speeds in runs.items():
         names[run] = name = _pool_for(speeds, pools, run)
@@ -113,7 +113,7 @@ def _pools(runs: Mapping[str, Speeds]) -> dict[str, str]:
     return names
 
 
-def _pool_for(speeds: Speeds, pools: Mapping[str, Speeds], new: str) -> str:
+def _pool_for(speeds: Speeds, pools: dict[str, Speeds], new: str) -> str:
     """Return the latest pool that a run agrees with, or else the latest of all if it contradicts none."""
     fitting = [name for name in reversed(pools) if not differ(pools[name], speeds)]
     for name in fitting:
