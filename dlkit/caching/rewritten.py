@@ -15,6 +15,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
+from zlib import crc32
 
 from dlkit.caching.compiling import member, recompiled
 from dlkit.caching.datasets import CachedDataset, Wrapper
@@ -145,7 +146,8 @@ class _Patched:
         rewrite, function, own = self._rewrite, self._function, self._function.__code__
         if identity_of(own) != rewrite.identity:
             return None
-        file = f"{PATCHED}{rewrite.identity[0]}>"
+        # Each patch of one file has another text, and so needs another name.
+        file = f"{PATCHED}{rewrite.identity[0]} {crc32(rewrite.text.encode()):x}>"
         linecache.cache[file] = len(rewrite.text), None, rewrite.text.splitlines(keepends=True), file
         nodes = [each for each in ast.walk(ast.parse(rewrite.text)) if isinstance(each, ast.FunctionDef)]
         helpers = {name: _Helper() for name in (*rewrite.helpers, APPLY)}
