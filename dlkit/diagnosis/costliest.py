@@ -10,7 +10,7 @@ from dlkit.common.words import duration, number, size
 from dlkit.diagnosis.evidence import Evidence
 from dlkit.diagnosis.finding import Finding
 from dlkit.diagnosis.stages import StageTime
-from dlkit.lines.listing import Line
+from dlkit.lines.listing import CACHE, Line
 
 HEADROOM = 1.5  # a loop that could be this much faster is always told where its time goes
 SLOW_S = 5e-5  # for one sample; without a step, a quicker line is no finding
@@ -108,6 +108,9 @@ def _is_explained(line: Line, seen: Evidence) -> bool:
 
 def _what_helps(line: Line, seen: Evidence, *, is_python: bool) -> Iterator[str]:
     work, callee = seen.work[line.stage], line.callee
+    if callee == CACHE:
+        yield "That is reading from the cache. Keep less in it, such as uint8 for float32, or fewer pieces."
+        return
     known = callee and (_BY_LIBRARY.get(callee.package) or _BY_LIBRARY.get(".".join(callee)))
     if line.could_be_done_once:
         yield (

@@ -21,6 +21,9 @@ class Callee(NamedTuple):
     name: str
 
 
+CACHE = Callee("dlkit", "cached")
+
+
 @dataclass
 class Line:
     """No moment is in the `seconds` of two lines. They are for one batch, and `bytes` for one sample."""
@@ -77,6 +80,11 @@ def rows_of(stage: str, root: CallPath, sources: Sources, samples: int) -> list[
         return groups[group].setdefault(key, new)
 
     def visit(call: CallPath, row: Row, callee: Callee | None, step: Step | None) -> None:
+        if row is top and _is_only_the_cache(call):
+            line = row_in((id(top), "calls"), CACHE, top, Row(Line(stage, "dlkit", "cached(...)"))).line
+            line.seconds += sum(each.seconds for each in call.all())
+            line.calls[CACHE] = line.seconds  # type: ignore[assignment]
+            return
         if call.step:
             step, callee = call.step, None
             row = row_in((id(row), "steps"), id(step), row, Row(_of_step(stage, step), step=step))
@@ -106,10 +114,8 @@ def rows_of(stage: str, root: CallPath, sources: Sources, samples: int) -> list[
             row.line.calls[callee] += call.seconds  # type: ignore[assignment]
         elif callee or not call.line or call.is_quick:
             row.line.python_s += call.seconds if row.step is None else 0
-        is_cache = row is top and call.module.startswith("dlkit.caching.")
         for each in call.children.values():
-            is_caches_own = is_cache and not any(below.is_listed for below in each.all())
-            if not (is_caches_own or (call.is_plumbing and each.code is None)):
+            if not (call.is_plumbing and each.code is None):
                 visit(each, row, callee, step)
 
     visit(root, top, None, None)
@@ -118,6 +124,10 @@ def rows_of(stage: str, root: CallPath, sources: Sources, samples: int) -> list[
     for each in rows:
         each.line.share = each.line.seconds / total
     return rows
+
+
+def _is_only_the_cache(call: CallPath) -> bool:
+    return call.module.startswith("dlkit.caching.") and not any(each.is_listed for each in call.all())
 
 
 def _in_order(parent: Row, depth: int) -> Iterator[Row]:

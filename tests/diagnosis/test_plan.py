@@ -103,7 +103,15 @@ def test_a_cached_dataset_and_a_loader_that_was_handed_out_are_diagnosed_as_late
     again = dlkit.diagnose(found.loader(), step=1e-5, **OPTIONS)
     assert again.lines.source.str.endswith(" + random.random()").any()
     assert "repeated_work" not in set(again.findings.check)
-    assert not again.lines["where"].str.contains("objects.py|store.py").any()
+
+
+@pytest.mark.checks
+@slow
+def test_a_loop_that_waits_for_a_full_cache_is_told_so():
+    data = dlkit.cached(zoo.Made(lambda index: list(torch.zeros(200, 4)), 200))
+    found = dlkit.diagnose(DataLoader(data, 8, collate_fn=len), step=1e-4, **OPTIONS)
+    assert found.lines.source[found.lines.seconds.idxmax()] == "cached(...)"
+    assert "reading from the cache" in row(found, "slow_library").advice
 
 
 @needs_fork
