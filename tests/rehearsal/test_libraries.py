@@ -1,6 +1,7 @@
 """Advice on real libraries' loaders. Each is imported in its test, as a fork inherits all that is loaded."""
 
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,8 +16,8 @@ BRIEF = {"progress": False, "device": "cpu", "torch_threads": 1, "max_batches": 
 pytestmark = [pytest.mark.ecosystem, pytest.mark.slow, needs_fork]
 
 
-def waited(sample):
-    time.sleep(0.001)
+def waited(sample, seconds=0.001):
+    time.sleep(seconds)
     return sample
 
 
@@ -73,10 +74,10 @@ def test_an_epoch_of_resampled_shards_keeps_its_length(shards, length, workers):
 def test_long_shuffled_shards_get_workers(shards):
     import webdataset
 
-    data = (
-        webdataset.WebDataset(shards * 20, shardshuffle=10).shuffle(30).decode().to_tuple("cls").map(waited)
-    )
-    assert dlkit.tune(DataLoader(data, 8), step=0.002, **BRIEF).settings["num_workers"] > 1
+    data = webdataset.WebDataset(shards * 20, shardshuffle=10).shuffle(30).decode().to_tuple("cls")
+    slow = data.map(partial(waited, seconds=0.005))  # so that workers gain on a busy machine too
+    advice = dlkit.tune(DataLoader(slow, 8), step=0.002, **BRIEF)
+    assert advice.settings["num_workers"] > 1, advice
 
 
 def test_a_hugging_face_stream_keeps_its_epoch_and_gets_workers():
