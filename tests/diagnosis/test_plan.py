@@ -191,16 +191,16 @@ def test_a_streams_lines_and_a_collate_functions_are_listed():
     class Counting(IterableDataset):
         def __iter__(self):
             for index in range(10**6):
-                total = sum(each * each for each in range(3000))
+                total = sum(each * each for each in range(40_000))
                 yield total + index
 
     def collate(samples):
-        time.sleep(0.0005)
+        time.sleep(0.002)
         return default_collate(samples)
 
     found = dlkit.diagnose(DataLoader(Counting(), 8, collate_fn=collate), step=0.0002, **OPTIONS)
     tops = found.lines.loc[found.lines.groupby("stage").seconds.idxmax()]
-    assert list(tops.source) == ["time.sleep(0.0005)", "total = sum(each * each for each in range(3000))"]
+    assert list(tops.source) == ["time.sleep(0.002)", "total = sum(each * each for each in range(40_000))"]
     assert tops.varies.iloc[1] == "never"
     assert "do it once" in row(found, "slow_code").advice
 
