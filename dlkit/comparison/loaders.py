@@ -4,14 +4,14 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from dlkit.checks.fingerprints import tensors_in
 from dlkit.checks.reader import within
@@ -21,17 +21,14 @@ from dlkit.common.setting import OPTIONS, Setting
 from dlkit.common.words import number
 from dlkit.comparison.sameness import same_output
 from dlkit.comparison.verdicts import Timed
-from dlkit.loading.light import LightDataLoader
-from dlkit.loading.tensors import TensorDataLoader
 from dlkit.rehearsal.names import Names
 from dlkit.rehearsal.rehearsal import Rehearsal
+from dlkit.spec.loader import FAST_LOADERS, AsStream, as_data_loader
 from dlkit.study.context import TrialContext
 from dlkit.study.plan import Plan
 from dlkit.study.study import Study, open_study
 from dlkit.study.sweep import plan_for
 from dlkit.study.trial import Trial, worth_saying
-from dlkit.study.workload import unchanged
-from dlkit.timing.counting import Sizes
 from dlkit.timing.race import Lap, is_clear, race
 from dlkit.timing.window import WindowLimits
 from dlkit.watching.watch import Watch
@@ -45,7 +42,7 @@ _ARGUMENTS = ("step", "device", "count", "budget_s", "stall_s", "isolation", "ra
 
 
 def is_loader(candidate: object) -> bool:
-    return isinstance(candidate, (DataLoader, TensorDataLoader, LightDataLoader, Watch))
+    return isinstance(candidate, (DataLoader, *FAST_LOADERS, Watch))
 
 
 def time_loaders(
@@ -62,7 +59,7 @@ def time_loaders(
         )
     started, arguments = time.monotonic(), dict(arguments)
     budget_s = seconds("budget_s", arguments.pop("budget_s", BUDGET_S))
-    plans = {name: _plan(loader, arguments) for name, loader in loaders.items()}
+    plans = {name: plan_for(as_data_loader(loader), **arguments) for name, loader in loaders.items()}
     contest, stop, finished = _Contest(plans), threading.Event(), False
     pins = {"pin_memory": [plan.base.pin_memory for plan in plans.values()]}
     with (
@@ -100,7 +97,7 @@ def time_loaders(
 
 
 def _in_words(loader: Any, plan: Plan) -> str:
-    if isinstance(plan.workload.dataset, _AsStream):
+    if isinstance(plan.workload.dataset, AsStream):
         return f"{type(loader).__name__}, batch_size={loader.batch_size}"
     options = [
         f"{name}={value}"
@@ -108,26 +105,6 @@ def _in_words(loader: Any, plan: Plan) -> str:
         if name == "num_workers" or (OPTIONS[name].keyword and value not in (None, OPTIONS[name].usual))
     ]
     return ", ".join([plan.label, *options])
-
-
-class _AsStream(IterableDataset[Any]):
-    """Lets a trial run a loader that is not torch's."""
-
-    def __init__(self, loader: "TensorDataLoader[Any] | LightDataLoader[Any]") -> None:
-        self.loader = loader
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-
-def _plan(loader: Any, arguments: Mapping[str, Any]) -> Plan:
-    if isinstance(loader, (DataLoader, Watch)):
-        return plan_for(loader, **arguments)
-    passing = DataLoader(_AsStream(loader), batch_size=None, collate_fn=unchanged)
-    return plan_for(passing, **{"count": Sizes(None, None), **arguments})
 
 
 def _same_data(one: Plan, two: Plan) -> bool:
@@ -173,7 +150,7 @@ class _Contest:
         rehearsals = {
             name: Rehearsal(self.studies[name], Names(loaders[name], plan.workload), plan.base.replace())
             for name, plan in self._plans.items()
-            if not isinstance(plan.workload.dataset, _AsStream)
+            if not isinstance(plan.workload.dataset, AsStream)
             and not any(each.failure for each in self.trials[name])
         }
         if baseline := rehearsals.pop(self._baseline, None):

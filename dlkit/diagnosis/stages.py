@@ -20,7 +20,7 @@ from dlkit.common.setting import Setting
 from dlkit.spec.loader import LoaderSpec
 from dlkit.study.context import TrialContext
 from dlkit.study.trial import run_trial
-from dlkit.study.workload import Workload, own_copy, unchanged
+from dlkit.study.workload import Workload, own_copy
 from dlkit.timing.counting import length_of
 from dlkit.timing.metrics import metrics
 from dlkit.timing.pace import Work, pace_s
@@ -178,7 +178,7 @@ def time_replay(setting: Setting, context: TrialContext) -> dict[str, Work]:
 def time_handover(setting: Setting, context: TrialContext) -> dict[str, Work]:
     """Time a loader whose workers have nothing to do but send a ready batch."""
     ready = _Ready(cached_batches(setting, context))
-    context.workload = Workload(LoaderSpec(ready, options={"collate_fn": unchanged}))
+    context.workload = Workload(LoaderSpec(ready, options={"collate_fn": _unchanged}))
     trace = run_trial(
         setting.replace(batch_size=None, shuffle=False, drop_last=False),
         WindowLimits(max_s=REPLAY_S),
@@ -226,6 +226,10 @@ def _alias(storages: dict[int, torch.UntypedStorage], item: Any) -> Any:
     if own.data_ptr() not in storages:
         storages[own.data_ptr()] = from_dlpack(torch.empty(0, dtype=torch.uint8).set_(own)).untyped_storage()
     return item.new_empty(0).set_(storages[own.data_ptr()], item.storage_offset(), item.shape, item.stride())
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
 def _pinned(item: Any) -> Any:

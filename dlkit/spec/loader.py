@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -19,9 +19,38 @@ from torch.utils.data import (
 
 from dlkit.common import internals
 from dlkit.common.setting import AXES, OPTIONS, Setting
+from dlkit.loading.light import LightDataLoader
+from dlkit.loading.tensors import TensorDataLoader
 from dlkit.spec import samplers
 from dlkit.spec.frameworks import INNER, Origin, package_of, unwrapped
 from dlkit.spec.shell import Shell
+
+FAST_LOADERS = (TensorDataLoader, LightDataLoader)
+
+
+class AsStream(IterableDataset[Any]):
+    """One of dlkit's own loaders, in the place of a DataLoader's dataset. A trial reads it directly."""
+
+    def __init__(self, loader: TensorDataLoader[Any] | LightDataLoader[Any]) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    @property
+    def samples(self) -> int:
+        """The number in its data, with any that `drop_last` leaves out."""
+        if isinstance(self.loader, TensorDataLoader):
+            return self.loader.data_length()
+        return len(self.loader.data)
+
+
+def as_data_loader(loader: Any) -> Any:
+    """Wrap one of dlkit's own loaders, and return anything else as it is."""
+    return DataLoader(AsStream(loader), batch_size=None) if isinstance(loader, FAST_LOADERS) else loader
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from dlkit.common.setting import Setting
 from dlkit.process import faults
 from dlkit.process.job import JobContext
 from dlkit.process.workers import start_together
+from dlkit.spec.loader import AsStream
 from dlkit.study.workload import Workload
 from dlkit.timing.counting import keys_in_flight
 
@@ -84,7 +85,9 @@ class TrialContext(JobContext):
     def iterate(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """Start an epoch, and keep its workers alive until the next one or `close`."""
         self._running[:] = [loader]
-        self._running.append(iterator := iter(loader))
+        # A DataLoader's own work for each batch would hide much of a fast loader's gain.
+        iterator = iter(loader.dataset if isinstance(loader.dataset, AsStream) else loader)
+        self._running.append(iterator)
         return iterator
 
     def attempt(self, job: Callable[[Self], T]) -> T | Failure:

@@ -112,11 +112,6 @@ class Workload:
             stream.synchronize()
 
 
-def unchanged(batch: Any) -> Any:
-    """Serve as the collate function for items that are batches already."""
-    return batch
-
-
 def own_copy(batch: Any) -> Any:
     """Copy a batch, so that a step may change it in place or take it apart."""
     return map_tensors(batch, _cloned)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -17,9 +17,8 @@ from dlkit.common import arguments
 from dlkit.common.progress import progress_bar
 from dlkit.common.words import plural
 from dlkit.loading.criteo import CriteoBinDataset
-from dlkit.loading.light import LightDataLoader
-from dlkit.loading.tensors import TensorDataLoader
-from dlkit.timing.counting import counted, length_of, rows_in
+from dlkit.spec.loader import FAST_LOADERS, AsStream
+from dlkit.timing.counting import count_of, counted, length_of, rows_in
 from dlkit.timing.result import Timing
 from dlkit.timing.trace import SECOND, Recorder, Trace
 
@@ -113,11 +112,8 @@ def _items(ds: Any) -> Iterable[Any]:
 def _true_counts(ds: Iterable[Any]) -> tuple[Iterable[Any], Callable[[Any], int] | None]:
     if isinstance(ds, DataLoader):
         return counted(ds)
-    if isinstance(ds, (TensorDataLoader, LightDataLoader)):
-        whole, rest = divmod(
-            ds.data_length() if isinstance(ds, TensorDataLoader) else len(ds.data), ds.batch_size
-        )
-        return ds, partial(next, chain(repeat(ds.batch_size, whole), [rest]))
+    if isinstance(ds, FAST_LOADERS):
+        return ds, count_of(AsStream(ds))
     if isinstance(ds, CriteoBinDataset):
         return ds, rows_in
     return ds, None

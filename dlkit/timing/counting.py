@@ -3,6 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from dlkit.common import internals
 from dlkit.spec.frameworks import INNER
+from dlkit.spec.loader import AsStream
 from dlkit.spec.shell import Shell
 
 MOST_IN_FLIGHT = 128  # batches whose indices are kept
@@ -21,6 +24,8 @@ def counted(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Callable[[Any], i
 
     The dataset is not wrapped, so `__getitems__`, pinning and `get_worker_info()` work as before.
     """
+    if isinstance(loader.dataset, AsStream):
+        return loader, count_of(loader.dataset)
     sizes: deque[int] = deque()
     twin = Shell.of(loader).make()
     if (inner := vars(loader).get(INNER)) is not None:
@@ -36,6 +41,15 @@ def counted(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Callable[[Any], i
         fields["collate_fn"] = _SendCount(loader.collate_fn)
         internals.wrap_iterators(twin, Shell.of(twin).make(), lambda batches: _ReceiveCount(batches, sizes))
     return twin, lambda _batch: sizes.popleft() if sizes else 1
+
+
+def count_of(stream: AsStream) -> Callable[[Any], int]:
+    """Return such a function for one of dlkit's own loaders, whose batches are full but for the last."""
+    size = stream.loader.batch_size
+    whole, rest = divmod(stream.samples, size)
+    last = [rest] if len(stream) > whole else []
+    epochs = (chain(repeat(size, whole), last) for _ in repeat(None))
+    return partial(next, chain.from_iterable(epochs))
 
 
 def draw_s(loader: DataLoader[Any]) -> float:

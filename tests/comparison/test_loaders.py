@@ -63,6 +63,19 @@ def test_a_tensor_loader_and_a_watched_step_take_part_and_a_shorter_epoch_is_poi
 
 
 @needs_fork
+def test_a_light_loaders_samples_are_counted_whatever_the_shape_of_its_batches():
+    def time_major(samples):
+        return torch.zeros(50, len(samples))
+
+    loaders = {
+        "torch": DataLoader(range(100), 8, collate_fn=time_major),
+        "light": dlkit.LightDataLoader(range(70), 8, collate_fn=time_major),
+    }
+    found = dlkit.compare(loaders, repeats=1, device="cpu")
+    assert "about 70 samples, the baseline's 100" in found["note"][1]
+
+
+@needs_fork
 @pytest.mark.slow
 def test_a_plain_gain_ends_the_comparison_early():
     loaders = {"before": DataLoader(Waiting(0.005), 4), "after": DataLoader(Waiting(0), 4)}
