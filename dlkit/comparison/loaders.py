@@ -182,10 +182,9 @@ class _Contest:
         caveats = worth_saying((each for trial in trials for each in trial.all_caveats), len(trials))
         notes = [*map(str, caveats), self._plans[name].pin_warning]
         length, usual = self._length(name), self._length(self._baseline)
-        size = max(self._plans[each].base.batch_size or 1 for each in (name, self._baseline))
         if not per_epoch:
             notes.append("An epoch's length is unknown, so times are for one sample.")
-        elif _differ(length, usual) and abs(length - usual) >= size:  # a last batch may count as full
+        elif _differ(length, usual):
             notes.append(f"Its epoch has about {number(length)} samples, the baseline's {number(usual)}.")
         sizes = list(zip(*(self._elements.get(each, ()) for each in (name, self._baseline)), strict=False))
         elements, watched = sum(own for own, _ in sizes), sum(usual for _, usual in sizes)

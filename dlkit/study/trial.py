@@ -15,7 +15,7 @@ from dlkit.study.context import TrialContext
 from dlkit.study.ranks import Lead, Meeting, follow
 from dlkit.study.workload import own_copy
 from dlkit.timing.costs import SampleCosts
-from dlkit.timing.counting import counted, draw_s, length_of
+from dlkit.timing.counting import counted, draw_s, last_share, length_of
 from dlkit.timing.device import TIMED_DEVICES, DeviceQueue
 from dlkit.timing.metrics import UNKNOWN_ERROR, Metrics, metrics
 from dlkit.timing.projection import project
@@ -157,14 +157,16 @@ def _loop_at(setting: Setting, context: TrialContext) -> tuple[Loop, str]:
     loader, count = counted(plain)
     if workload.count is not None:
         count = _as_function(workload.count)
-    restarts = bool(setting.num_workers) and not setting.persistent_workers
+    length = workload.epoch_length(setting, length_of(plain))
     shape = LoaderShape(
-        workload.round_size(setting),
-        setting.backlog,
-        restarts,
-        workload.is_stream,
-        workload.epoch_length(setting, length_of(plain)),
-        workload.ranks,
+        round_size=workload.round_size(setting),
+        backlog=setting.backlog,
+        restarts=bool(setting.num_workers) and not setting.persistent_workers,
+        stream=workload.is_stream,
+        length=length,
+        ranks=workload.ranks,
+        last_share=last_share(plain, length),
+        fixed_step_s=workload.stand_in.seconds if workload.stand_in else 0.0,
     )
     most, drawn = workload.epoch_length(setting, None), partial(draw_s, loader)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from dlkit.common import internals
 from dlkit.spec.frameworks import INNER
@@ -50,6 +50,22 @@ def count_of(stream: AsStream) -> Callable[[Any], int]:
     last = [rest] if len(stream) > whole else []
     epochs = (chain(repeat(size, whole), last) for _ in repeat(None))
     return partial(next, chain.from_iterable(epochs))
+
+
+def last_share(loader: DataLoader[Any], batches: int | None) -> float:
+    """Return how full the last of an epoch's `batches` is. Where that cannot be told, it counts as full."""
+    samples: int | None
+    if isinstance(loader.dataset, AsStream):
+        samples, size = loader.dataset.samples, loader.dataset.loader.batch_size
+    elif type(loader.batch_sampler) is BatchSampler:
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        samples = length_of(loader.dataset if is_stream else loader.batch_sampler.sampler)
+        size = loader.batch_sampler.batch_size
+    else:
+        return 1.0
+    if samples and batches and (batches - 1) * size < samples < batches * size:
+        return samples % size / size
+    return 1.0
 
 
 def draw_s(loader: DataLoader[Any]) -> float:

@@ -77,13 +77,11 @@ def metrics(trace: Trace) -> Metrics:
     seconds = max(sum(part.seconds for part in parts), 1e-9)
     rate, batch_s = sum(part.samples for part in parts) / seconds, seconds / len(waits)
     wait_fraction = min(1.0, sum(waits) / seconds)
-    rows = trace.rows(0)
-    length = len(rows) if first.whole else shape.length
-    epoch_samples = None if length is None else length * trace.samples_in(rows) / len(rows)
+    epoch_samples = _epoch_samples(trace)
     round_s = shape.round_size * batch_s
     lead = lead_s(_first_wait_s(trace, round_s), round_s, wait_fraction)
     if epoch_s is None and epoch_samples and rate:
-        epoch_s = (start_s if shape.restarts else 0.0) + epoch_samples / rate + lead
+        epoch_s = (start_s if shape.restarts else 0.0) + shape.steady_s(epoch_samples, rate) + lead
     return Metrics(
         samples_per_s=rate,
         batch_s=batch_s,
@@ -100,6 +98,15 @@ def metrics(trace: Trace) -> Metrics:
         error=relative_error(parts),
         caveat=caveat,
     )
+
+
+def _epoch_samples(trace: Trace) -> float | None:
+    shape, rows = trace.shape, trace.rows(0)
+    if trace.epochs[0].whole:
+        return trace.samples_in(rows)
+    if shape.length is None:
+        return None
+    return (shape.length - 1 + shape.last_share) * trace.samples_in(rows) / len(rows)
 
 
 def warm_epochs(trace: Trace) -> list[int]:

@@ -24,7 +24,7 @@ def project(found: Metrics, trace: Trace, setting: Setting, costs: SampleCosts, 
         found = _at_the_epochs_pace(found, trace, setting, costs, cores)
     if not (found.epoch_s and found.epoch_samples):
         return found
-    steady_s, lead = found.epoch_samples / found.samples_per_s, found.lead_s
+    steady_s, lead = trace.shape.steady_s(found.epoch_samples, found.samples_per_s), found.lead_s
     if costs.buffered:
         lead = lead_s(lead, min(lead, steady_s), found.wait_fraction)
     return replace(found, epoch_s=(found.start_s if trace.shape.restarts else 0.0) + lead + steady_s)

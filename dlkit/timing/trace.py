@@ -20,6 +20,12 @@ class LoaderShape:
     stream: bool = False
     length: int | None = None  # in batches; for a stream it is only what its `__len__` claims
     ranks: int = 1  # loaders that meet at every batch; a row counts the samples of them all
+    last_share: float = 1.0  # how full an epoch's last batch is
+    fixed_step_s: float = 0.0  # the length of a step that is the same for any batch
+
+    def steady_s(self, samples: float, samples_per_s: float) -> float:
+        """Return the time for an epoch's samples at a steady pace."""
+        return samples / samples_per_s + (1 - self.last_share) * self.fixed_step_s
 
 
 @dataclass

@@ -10,6 +10,17 @@ from tests import zoo
 from tests.routes import one_row
 
 
+class SizedStream(IterableDataset):
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        return iter(range(self.length))
+
+
 def slower_with_index(index):
     time.sleep(0.0005 + index * 3e-6)
     return index
@@ -19,6 +30,16 @@ def test_samples_that_cost_more_later_are_in_the_epoch():
     row = one_row(zoo.Made(slower_with_index, 4000), batch_size=16, num_workers=0)
     assert row.epoch_s > 0.85 * 26
     assert "one part of the epoch" in row.note
+
+
+@pytest.mark.parametrize(
+    ("step", "last_step_s"), [(0.1, 0.1), (lambda batch: time.sleep(len(batch) / 100), 0.01)]
+)
+@pytest.mark.parametrize("make", [zoo.Made, SizedStream])
+def test_a_short_last_batch_costs_only_its_share(make, step, last_step_s):
+    row = one_row(make(length=101), batch_size=10, num_workers=0, step=step, max_batches=6)
+    assert row.samples < 100
+    assert row.epoch_s == pytest.approx(100 / row.samples_per_s + last_step_s, abs=0.02)
 
 
 class SlowDraw:
