@@ -25,11 +25,12 @@ from dlkit.rehearsal.names import Names
 from dlkit.rehearsal.rehearsal import Rehearsal
 from dlkit.spec.loader import FAST_LOADERS, AsStream, as_data_loader
 from dlkit.study.context import TrialContext
+from dlkit.study.heat import Entrant, Heat
 from dlkit.study.plan import Plan
-from dlkit.study.study import Study, open_study
+from dlkit.study.study import open_study
 from dlkit.study.sweep import plan_for
-from dlkit.study.trial import Trial, worth_saying
-from dlkit.timing.race import Lap, is_clear, race
+from dlkit.study.trial import worth_saying
+from dlkit.timing.race import is_clear, race
 from dlkit.timing.window import WindowLimits
 from dlkit.watching.watch import Watch
 
@@ -60,21 +61,26 @@ def time_loaders(
     started, arguments = time.monotonic(), dict(arguments)
     budget_s = seconds("budget_s", arguments.pop("budget_s", BUDGET_S))
     plans = {name: plan_for(as_data_loader(loader), **arguments) for name, loader in loaders.items()}
-    contest, stop, finished = _Contest(plans), threading.Event(), False
+    contest, stop, finished = None, threading.Event(), False
     pins = {"pin_memory": [plan.base.pin_memory for plan in plans.values()]}
     with (
         progress_callback(True, desc="compare", total=most_rounds, leave=False) as move,
         ExitStack() as stack,
     ):
+        entrants: dict[str, Entrant] = {}
         for name, plan in plans.items():
-            study = next((each for each in contest.studies.values() if _same_data(each.plan, plan)), None)
+            study = next(
+                (each.study for each in entrants.values() if _same_data(each.study.plan, plan)), None
+            )
             if study is None:
                 study = stack.enter_context(open_study(replace(plan, axes=pins), stop))
-            contest.enter(name, study)
+            entrants[name] = Entrant(study, plan.base.replace())
+        contest = _Contest(plans, heat := Heat(entrants, WINDOW))
+        contest.count_elements()
 
         def run_lap(name: str) -> bool:
-            move(len(contest.trials[name]), most_rounds)
-            return contest.add_trial(name)
+            move(len(heat.trials(name)), most_rounds)
+            return heat.add_trial(name).status == "ok"
 
         race(
             plans,
@@ -90,7 +96,7 @@ def time_loaders(
         warnings.warn("The comparison was interrupted. These are the rows measured so far.", stacklevel=3)
     context = next(iter(plans.values())).context
     words = {str(name): _in_words(loaders[name], plan) for name, plan in plans.items()}
-    return contest.timed(), {
+    return contest.timed() if contest else [], {
         "loaders": words,
         **{name: context[name] for name in ("step", "device", "ranks")},
     }
@@ -120,39 +126,29 @@ def _same_data(one: Plan, two: Plan) -> bool:
 class _Contest:
     """What is known of each loader so far. The first is the baseline."""
 
-    def __init__(self, plans: Mapping[str, Plan]) -> None:
-        self._plans, self._baseline = plans, next(iter(plans))
-        self.studies: dict[str, Study] = {}
-        self.trials: dict[str, list[Trial]] = {name: [] for name in plans}
+    def __init__(self, plans: Mapping[str, Plan], heat: Heat) -> None:
+        self._plans, self._heat, self._baseline = plans, heat, next(iter(plans))
         self._elements: dict[str, list[int]] = {}  # in each batch, where the step is a replay
         self._same: dict[str, bool | None] = {}
 
-    def enter(self, name: str, study: Study) -> None:
-        self.studies[name], job = study, partial(_count_elements, self._plans[name].base.replace())
-        if study.plan.workload.replay and (elements := study.probe(job, SIZING_S)):
-            self._elements[name] = elements
-
-    def add_trial(self, name: str) -> bool:
-        trials = self.trials[name]
-        trials.append(self.studies[name].measure(self._plans[name].base.replace(), len(trials), WINDOW))
-        self._share_suspicion()
-        return trials[-1].status == "ok"
-
-    def _share_suspicion(self) -> None:
-        """Where one loader has met stalls, the others may just have been lucky."""
-        if any(each.probed_thoroughly for each in self.studies.values()):
-            for name, study in self.studies.items():
-                if not study.probed_thoroughly:
-                    study.look_across(self._plans[name].base.replace(), thorough=True)
+    def count_elements(self) -> None:
+        for name, (study, setting) in self._heat.entrants.items():
+            if study.plan.workload.replay:
+                self._elements[name] = study.probe(partial(_count_elements, setting), SIZING_S) or []
 
     def rehearse(self, loaders: Mapping[str, Any]) -> None:
         """Say of each of torch's loaders that worked whether it gives the baseline's data."""
-        rehearsals = {
-            name: Rehearsal(self.studies[name], Names(loaders[name], plan.workload), plan.base.replace())
-            for name, plan in self._plans.items()
-            if not isinstance(plan.workload.dataset, AsStream)
-            and not any(each.failure for each in self.trials[name])
-        }
+        rehearsals: dict[str, Rehearsal] = {}
+        for name, (study, setting) in self._heat.entrants.items():
+            workload = self._plans[name].workload
+            if isinstance(workload.dataset, AsStream) or any(
+                each.failure for each in self._heat.trials(name)
+            ):
+                continue
+            if alike := next((each for each in rehearsals.values() if each.study is study), None):
+                rehearsals[name] = alike.against(setting)
+            else:
+                rehearsals[name] = Rehearsal(study, Names(loaders[name], workload), setting)
         if baseline := rehearsals.pop(self._baseline, None):
             self._same[self._baseline] = True
             for name, other in rehearsals.items():
@@ -174,15 +170,14 @@ class _Contest:
         return [baseline.name, *unclear] if unclear else []
 
     def timed(self) -> list[Timed]:
-        every = [trial.metrics for trials in self.trials.values() for trial in trials if trial.metrics]
-        return [self._timed(name, per_epoch=all(each.epoch_s for each in every)) for name in self._plans]
+        return list(map(self._timed, self._plans))
 
-    def _timed(self, name: str, *, per_epoch: bool) -> Timed:
-        trials = [self.studies[name].updated(trial) for trial in self.trials[name]]
+    def _timed(self, name: str) -> Timed:
+        trials = self._heat.trials(name)
         caveats = worth_saying((each for trial in trials for each in trial.all_caveats), len(trials))
         notes = [*map(str, caveats), self._plans[name].pin_warning]
         length, usual = self._length(name), self._length(self._baseline)
-        if not per_epoch:
+        if not self._heat.per_epoch:
             notes.append("An epoch's length is unknown, so times are for one sample.")
         elif _differ(length, usual):
             notes.append(f"Its epoch has about {number(length)} samples, the baseline's {number(usual)}.")
@@ -195,24 +190,19 @@ class _Contest:
             )
         if self._same.get(name) is False:
             notes.append("It does not give the baseline's data.")
-        laps = [
-            Lap((per_epoch and found.epoch_s) or 1 / found.samples_per_s, trial.noise)
-            for trial in trials
-            if (found := trial.metrics)
-        ]
         failure = next((trial.note for trial in trials if trial.failure), "")
         return Timed(
             name,
-            laps,
+            self._heat.laps(name),
             failure=failure,
             note=" ".join(filter(None, notes)),
-            bias=max((trial.bias for trial in trials), default=0.0),
+            bias=self._heat.bias(name),
             comparable=not reshaped,
             same_output=self._same.get(name),
         )
 
     def _length(self, name: str) -> float:
-        return next((t.metrics.epoch_samples for t in self.trials[name] if t.metrics), None) or math.nan
+        return next((t.metrics.epoch_samples for t in self._heat.trials(name) if t.metrics), None) or math.nan
 
 
 def _differ(one: float, two: float) -> bool:

@@ -8,7 +8,7 @@ from dlkit.common.notes import located
 from dlkit.common.words import duration, number, plural, size
 from dlkit.diagnosis import images, reads, remedies
 from dlkit.diagnosis.evidence import Evidence
-from dlkit.diagnosis.finding import Finding
+from dlkit.diagnosis.finding import Finding, Remedy
 from dlkit.rehearsal.names import Change, is_tensors_in_memory
 
 DECODED_OVERSIZED, STORED_OVERSIZED = 2, 3  # times the side that is needed
@@ -17,7 +17,6 @@ AMPLIFIED, AMPLIFIED_BYTES = 16, 2**18
 BATCHED_GAIN = 1.5
 SLOW_SHARE, SLOW_COST = 0.1, 0.05  # of the fetch, and of the time between batches
 NAMED_INDICES = 8
-LOADER_GAIN = 1.2
 
 
 def oversized_images(seen: Evidence) -> Iterator[Finding]:
@@ -39,7 +38,7 @@ def oversized_images(seen: Evidence) -> Iterator[Finding]:
             f"Have Pillow decode at a reduced size: call `image.draft(None, ({side}, {side}))` after "
             "`Image.open`."
         )
-        trial = partial(images.time_reduced_decoding, seen.setting, side)
+        trial = Remedy(seen.setting, partial(images.decode_reduced, side))
     advice += " This changes pixel values a little. Scale any boxes to match, and masks by nearest neighbour."
     yield Finding("oversized_images", evidence, advice, {stage: 1 - 1 / pixels}, trial=trial, alters=True)
 
@@ -129,5 +128,4 @@ def in_memory(seen: Evidence) -> Iterator[Finding]:
             f"{duration(seen.seconds('fetch', 'collate'))} a batch on picking rows and stacking them.",
             "Use TensorDataLoader, which gives the same batches.",
             change=Change(seen.setting, as_tensors=True),
-            least=LOADER_GAIN,
         )

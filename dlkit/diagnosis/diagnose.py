@@ -11,7 +11,7 @@ from dlkit.common.progress import progress_bar
 from dlkit.diagnosis import causes, costliest, faults, planning, waste
 from dlkit.diagnosis.card import Found
 from dlkit.diagnosis.evidence import Evidence
-from dlkit.diagnosis.finding import LEAST_BOUND, UNTRIED, Finding
+from dlkit.diagnosis.finding import LEAST_BOUND, LEAST_GAIN, UNTRIED, Finding
 from dlkit.diagnosis.result import Diagnosis
 from dlkit.diagnosis.stages import stage_times
 from dlkit.process.machine import usable_cores
@@ -113,11 +113,11 @@ def _weighed(finding: Finding, seen: Evidence) -> Iterator[Finding]:
     if isinstance(offer, Objection):
         advice, offer = f"The usual remedy is withheld. {offer}", None
     elif offer:
-        speedup = seen.gain_of(offer, finding.least, later=finding.later)
+        speedup = seen.gain_of(offer, later=finding.later)
     elif finding.trial:
-        speedup = seen.gain(finding.trial, finding.least)
+        speedup = seen.gain(finding.trial)
     gain, bound = speedup.value, seen.bound(finding.saves) if finding.saves else math.nan
-    if gain >= finding.least or not finding.least or (math.isnan(gain) and bound >= LEAST_BOUND):
+    if gain >= LEAST_GAIN or finding.is_fault or (math.isnan(gain) and bound >= LEAST_BOUND):
         yield replace(
             finding,
             advice=advice,

@@ -13,7 +13,7 @@ from dlkit.common.objects import caller_files
 from dlkit.common.setting import Setting
 from dlkit.diagnosis import batches, images, reads, remedies, stages
 from dlkit.diagnosis.examining import Examined, Request, examine
-from dlkit.diagnosis.finding import LEAST_GAIN, UNTRIED, Finding, RemedyTrial
+from dlkit.diagnosis.finding import LEAST_GAIN, UNTRIED, Finding, Remedy
 from dlkit.diagnosis.worker_report import WorkerReport, report_on_worker
 from dlkit.lines.sources import notebook_cells
 from dlkit.process.machine import usable_cores
@@ -21,12 +21,13 @@ from dlkit.rehearsal.judging import Harm, Objection, restarts
 from dlkit.rehearsal.names import Change, Names
 from dlkit.rehearsal.rehearsal import Offer, Rehearsal
 from dlkit.study import probes
-from dlkit.study.context import Prepare, TrialContext
+from dlkit.study.context import TrialContext
+from dlkit.study.heat import Entrant, Heat
 from dlkit.study.study import StoppedError, Study
-from dlkit.study.trial import run_trial, worth_saying
-from dlkit.timing.metrics import UNKNOWN_ERROR, Metrics, metrics
+from dlkit.study.trial import worth_saying
+from dlkit.timing.metrics import Metrics
 from dlkit.timing.pace import Work
-from dlkit.timing.race import Lap, Ratio, is_clear, is_faster, race, ratio
+from dlkit.timing.race import Ratio, is_clear, is_faster, race, ratio
 from dlkit.timing.window import WindowLimits
 
 T = TypeVar("T")
@@ -76,7 +77,6 @@ class Evidence:
         self.findings: list[Finding] = []
         self.examined = Examined()
         self.proposal = Proposal()
-        self._spread = usual.spread
 
     def time_stages(self) -> None:
         jobs, workload = [stages.time_loading], self.workload
@@ -198,50 +198,45 @@ class Evidence:
         bound = before / max(after, 1e-9)
         return bound if "step" in saved else min(bound, self.headroom)
 
-    def gain_of(self, offer: Offer, least: float = LEAST_GAIN, *, later: bool = False) -> Ratio:
-        if offer.change.as_tensors:
-            return self.gain(partial(remedies.time_tensor_loader, offer), least)
+    def gain_of(self, offer: Offer, *, later: bool = False) -> Ratio:
         adopt = partial(remedies.adopt_with_own_cache_full, offer) if later else offer.code.adopt
-        return self.gain(partial(run_trial, offer.change.setting), least, adopt)
+        setting = offer.change.setting
+        if offer.change.as_tensors:  # that loader makes its own batches
+            setting = Setting(batch_size=None, torch_threads=setting.torch_threads)
+        return self.gain(Remedy(setting, adopt))
 
-    def gain(self, trial: RemedyTrial, least: float, prepare: Prepare | None = None) -> Ratio:
+    def gain(self, remedy: Remedy) -> Ratio:
         """Measure a remedy in turns with the loader as it is. NaN means that it could not be tried."""
-        plan = self.study.plan
+        study = self.study.changed(remedy.prepare) if remedy.prepare else self.study
         window_s = min(MOST_WINDOW_S, max(WINDOW_S, WINDOW_BATCHES * self.seconds("step")))
-        limits = WindowLimits(min_s=window_s / 2, max_s=window_s, max_batches=plan.max_batches)
-        trials: dict[str, RemedyTrial] = {"before": partial(run_trial, self.setting), "after": trial}
-        before, after = list[Lap](), list[Lap]()
-        laps, failed = {"before": before, "after": after}, list[Failure]()
-
-        def run_lap(name: str) -> bool:
-            trace = self.study.run(partial(trials[name], limits), prepare if name == "after" else None)
-            if isinstance(trace, Failure):
-                failed.append(trace)
-            else:
-                found = metrics(trace)
-                within = found.error if math.isfinite(found.error) else UNKNOWN_ERROR
-                laps[name].append(Lap(self._pace(found), math.hypot(within, self._spread)))
-            return not failed
+        heat = Heat(
+            {"before": Entrant(self.study, self.setting), "after": Entrant(study, remedy.setting)},
+            WindowLimits(min_s=window_s / 2, max_s=window_s, max_batches=study.plan.max_batches),
+        )
 
         def undecided() -> list[str]:
-            return [] if failed or is_clear(before, after, max(least, LEAST_GAIN)) else list(trials)
+            failed = any(not trial.metrics for name in heat.entrants for trial in heat.trials(name))
+            if failed or is_clear(heat.laps("before"), heat.laps("after"), LEAST_GAIN):
+                return []
+            return list(heat.entrants)
 
-        rounds = max(LEAST_ROUNDS, plan.repeats)
-        race(trials, run_lap, undecided, least=rounds, most=max(rounds, MOST_ROUNDS))
+        least = max(LEAST_ROUNDS, study.plan.repeats)
+        race(
+            heat.entrants,
+            lambda name: heat.add_trial(name).metrics is not None,
+            undecided,
+            least=least,
+            most=max(least, MOST_ROUNDS),
+        )
+        before, after = heat.laps("before"), heat.laps("after")
         if not (before and after):
             self.stop_if_late()
             return UNTRIED
-        gain = ratio(before, after)
-        return (
-            gain if is_faster(before, after) else Ratio(min(gain.value, 1.0), min(gain.low, 1.0), gain.high)
-        )
-
-    def _pace(self, found: Metrics) -> float:
-        """Return the seconds for a sample, over a whole epoch of the user's if its length is known."""
-        samples = self.metrics.epoch_samples
-        if not (samples and found.epoch_samples and found.epoch_s):
-            return 1 / found.samples_per_s
-        return (found.epoch_s + (samples - found.epoch_samples) / found.samples_per_s) / samples
+        bias = math.hypot(heat.bias("before"), heat.bias("after"))
+        gain = ratio(before, after, bias=bias)
+        if is_faster(before, after, bias):
+            return gain
+        return Ratio(min(gain.value, 1.0), min(gain.low, 1.0), gain.high)
 
     def _run(self, job: Callable[[TrialContext], T]) -> T | Failure:
         result = self.study.run(job)

@@ -9,16 +9,14 @@ from dlkit.common.notes import Failure, located
 from dlkit.common.words import duration, plural, size
 from dlkit.diagnosis import edits
 from dlkit.diagnosis.evidence import Evidence
-from dlkit.diagnosis.finding import Finding
+from dlkit.diagnosis.finding import Finding, Remedy
 from dlkit.process.machine import usable_cores
 from dlkit.rehearsal.judging import Harm, restarts
 from dlkit.rehearsal.names import Change
 from dlkit.rehearsal.rehearsal import Offer
-from dlkit.study.trial import run_trial
 
 GROWTH_BYTES = 32 * 2**20  # in each worker over an epoch
 PERIOD_BYTES = 64 * 2**10  # in each period of reading, so that one allocation is not taken for growth
-THREAD_GAIN = 1.1
 
 
 def wrong_data(seen: Evidence) -> Iterator[Finding]:
@@ -150,11 +148,11 @@ def oversubscribed_threads(seen: Evidence) -> Iterator[Finding]:
             "Limit the dataset's libraries to one thread in worker_init_fn, as with cv2.setNumThreads(0).",
         )
     elif threads > cores or (spare < threads and not seen.workload.stand_in):
-        fewer = partial(run_trial, setting.replace(torch_threads=spare))
+        fewer = Remedy(setting.replace(torch_threads=spare))
         yield Finding(
             "oversubscribed_threads",
             f"{plural(threads, 'torch thread')} and {plural(workers, 'worker')} share {room}.",
             f"Give torch only the cores that the workers leave: `torch.set_num_threads({spare})`.",
             trial=None if seen.workload.stand_in else fewer,
-            least=0 if threads > cores else THREAD_GAIN,
+            is_fault=threads > cores,
         )

@@ -1,16 +1,16 @@
 """What a check finds."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
+from typing import NamedTuple
 
+from dlkit.common.setting import Setting
 from dlkit.common.words import number
 from dlkit.rehearsal.names import Change
 from dlkit.rehearsal.rehearsal import Offer
-from dlkit.study.context import TrialContext
+from dlkit.study.context import Prepare
 from dlkit.timing.race import Ratio
-from dlkit.timing.trace import Trace
-from dlkit.timing.window import WindowLimits
 from dlkit.watching.card import NO_HEADROOM
 from dlkit.watching.whole import whole_gain
 
@@ -20,7 +20,12 @@ HIGHEST_BOUND = 100  # above this, what is left of a batch is too little to have
 UNTRIED = Ratio(math.nan)
 COLUMNS = ["check", "evidence", "advice", "gain", "gain_low", "gain_high"]
 
-RemedyTrial = Callable[[WindowLimits, TrialContext], Trace]
+
+class Remedy(NamedTuple):
+    """What a trial runs in place of the user's loader."""
+
+    setting: Setting
+    prepare: Prepare | None = None
 
 
 @dataclass(frozen=True)
@@ -33,9 +38,9 @@ class Finding:
     saves: Mapping[str, float] = field(default_factory=dict)  # the share of each stage that it may remove
     change: Change | None = None  # the remedy, where that is a changed loader
     later: bool = False  # it gains only once the dataset's own cache is full
-    trial: RemedyTrial | None = None  # of a remedy that the user must make in their own code
+    trial: Remedy | None = None  # stands in for a change that the user must make in their own code
     offer: Offer | None = None  # the changed loader, once it has passed and won
-    least: float = LEAST_GAIN
+    is_fault: bool = False  # so it is listed whatever its remedy gains
     speedup: Ratio = UNTRIED
     alters: bool = False  # the remedy changes what training gets
     in_plan: bool = False

@@ -19,9 +19,6 @@ from dlkit.checks.fingerprints import tensors_in
 from dlkit.common.setting import Setting
 from dlkit.diagnosis.stages import staged_batches, time_limited
 from dlkit.study.context import TrialContext, call_both
-from dlkit.study.trial import run_trial
-from dlkit.timing.trace import Trace
-from dlkit.timing.window import WindowLimits
 
 LOOK_S = 0.4
 MOST_LOOKS = 24
@@ -90,12 +87,11 @@ def measure_decoding(setting: Setting, context: TrialContext) -> Decoding | None
     return Decoding(size, max(each.needed for each in found), statistics.mode(each.drafts for each in found))
 
 
-def time_reduced_decoding(setting: Setting, side: int, limits: WindowLimits, context: TrialContext) -> Trace:
-    """Run a trial in which Pillow drafts every image. This stands in for an edit of the user's code."""
+def decode_reduced(side: int, context: TrialContext) -> None:
+    """Have Pillow draft every image in this job. This stands in for an edit of the user's code."""
     own, start = context.workload.spec.options.get("worker_init_fn"), partial(_start_drafting, side)
     context.change(worker_init_fn=partial(call_both, own, start) if own else start)
-    with _drafting(side):
-        return run_trial(setting, limits, context)
+    context.exits.enter_context(_drafting(side))
 
 
 def _drafting(side: int) -> Any:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler
 
 from dlkit.caching.rewritten import Rewrite, Rewritten, Watchful
@@ -18,19 +17,9 @@ from dlkit.spec.frameworks import Origin
 from dlkit.spec.loader import LoaderSpec
 from dlkit.spec.samplers import key_pool
 from dlkit.study.context import TrialContext
-from dlkit.study.trial import make_loop
 from dlkit.study.warming import fill_cache
-from dlkit.timing.counting import rows_in
-from dlkit.timing.trace import LoaderShape, Trace
-from dlkit.timing.window import WindowLimits, record_window
 
 MOST_REGROUPED = 500_000  # samples; sorting more would take seconds in every trial
-
-
-def time_tensor_loader(offer: Offer, limits: WindowLimits, context: TrialContext) -> Trace:
-    torch.set_num_threads(offer.change.setting.torch_threads)
-    loader = offer.code.run(context.workload.spec)
-    return record_window(make_loop(lambda: loader, rows_in, LoaderShape(length=len(loader)), context), limits)
 
 
 def adopt_with_own_cache_full(offer: Offer, context: TrialContext) -> None:

@@ -11,7 +11,7 @@ from dlkit.common.words import duration, number, plural, size
 from dlkit.diagnosis import remedies
 from dlkit.diagnosis.batches import measure_padding
 from dlkit.diagnosis.evidence import Evidence
-from dlkit.diagnosis.finding import LEAST_GAIN, Finding
+from dlkit.diagnosis.finding import Finding
 from dlkit.rehearsal.names import Change
 from dlkit.rehearsal.rehearsal import CLONING
 
@@ -102,5 +102,5 @@ def oversized_storage(seen: Evidence) -> Iterator[Finding]:
         advice,
         {"handover": needless},
         Change(seen.setting, {"collate_fn": CLONING}),
-        least=0 if wastes_memory or wastes_time else LEAST_GAIN,
+        is_fault=wastes_memory or wastes_time,
     )

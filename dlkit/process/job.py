@@ -35,7 +35,7 @@ class JobContext:
         self.timeout = timeout  # for a batch from workers, in a job that has no supervisor
         self.join_s = JOIN_S  # for a worker to stop, before it is killed
         self._main_is_importable = main_is_importable
-        self._exits = ExitStack()
+        self.exits = ExitStack()  # what `close` undoes
 
     @property
     def caveats(self) -> tuple[Note, ...]:
@@ -52,15 +52,15 @@ class JobContext:
     def worker_context(self, method: str, count: int) -> WorkerContext:
         """Return a multiprocessing context for so many workers, which `close` ends."""
         self.workers = WorkerContext(method, count, main_is_importable=self._main_is_importable)
-        self._exits.callback(self.workers.kill_all)
+        self.exits.callback(self.workers.kill_all)
         if method == "forkserver":  # a loop pays for the server's own start once, and not in each epoch
             self.workers.start_server()
         return self.workers
 
     def attempt(self, job: Callable[[Self], T]) -> T | Failure:
         """Run a job, and explain whatever it raises."""
-        self._exits.enter_context(warnings.catch_warnings(action="ignore"))  # they would repeat every trial
-        self._exits.enter_context(short_timeouts(self.join_s))
+        self.exits.enter_context(warnings.catch_warnings(action="ignore"))  # they would repeat every trial
+        self.exits.enter_context(short_timeouts(self.join_s))
         try:
             try:
                 return job(self)
@@ -75,7 +75,7 @@ class JobContext:
         return faults.explain(error)
 
     def close(self) -> None:
-        self._exits.close()
+        self.exits.close()
 
     def _ignore_worker_deaths(self) -> None:
         """Until `close`, keep torch's SIGCHLD handler from raising in whatever code happens to run.
@@ -83,4 +83,4 @@ class JobContext:
         The handler raises at most once per loader, so if it fires here it cannot fire again during clean-up.
         """
         if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
-            self._exits.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL))
+            self.exits.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL))

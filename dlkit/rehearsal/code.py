@@ -10,7 +10,7 @@ from typing import Any
 
 from dlkit.common.objects import walk
 from dlkit.rehearsal import recipes
-from dlkit.spec.loader import LoaderSpec
+from dlkit.spec.loader import LoaderSpec, as_data_loader
 from dlkit.study.context import TrialContext
 
 BLANK = "YOUR_"  # begins the name of an object that the user has no variable for
@@ -67,7 +67,8 @@ class Code:
 
     def adopt(self, context: TrialContext) -> None:
         """Have a job use this loader in place of the user's."""
-        context.workload = replace(context.workload, spec=LoaderSpec.of(self.run(context.workload.spec)))
+        loader = as_data_loader(self.run(context.workload.spec))
+        context.workload = replace(context.workload, spec=LoaderSpec.of(loader))
 
     def _call(self, own: LoaderSpec, namespace: dict[str, Any], times: int) -> Any:
         namespace |= {name: _value_of(role, own) for name, role in self.variables.items()}

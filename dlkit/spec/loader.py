@@ -47,6 +47,13 @@ class AsStream(IterableDataset[Any]):
             return self.loader.data_length()
         return len(self.loader.data)
 
+    @property
+    def copies(self) -> bool:
+        """Whether its batches are sure to share no memory with its data."""
+        if isinstance(self.loader, TensorDataLoader):
+            return self.loader.copy
+        return self.loader.collate_fn is None
+
 
 def as_data_loader(loader: Any) -> Any:
     """Wrap one of dlkit's own loaders, and return anything else as it is."""

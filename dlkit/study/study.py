@@ -1,5 +1,6 @@
 """Running the trials of one workload within a budget, with the guards and the data checks."""
 
+import math
 import statistics
 import threading
 import time
@@ -58,8 +59,8 @@ class Study:
         self._hung: list[Setting] = []
         self._run = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
-    def changed(self, change: Prepare | None, seconds: float) -> "Study":
-        """Return a study of the workload with a change, which plans for so many seconds."""
+    def changed(self, change: Prepare | None, seconds: float = math.inf) -> "Study":
+        """Return a study of the workload with a change, which plans for so many seconds at most."""
         seconds = min(seconds, self.deadline - time.monotonic())
         other = Study(replace(self.plan, budget_s=seconds), self._runner, time.monotonic() + seconds, change)
         other.guards = self.guards
@@ -128,9 +129,8 @@ class Study:
                 ),
             )
         trial = Trial(setting, repeat, found, wrong, caveats, outcome.cost)
-        if not _is_cached(trial):
-            with suppress(StoppedError):  # this trial is finished, and the next job will raise again
-                self._probe_if_needed(setting, found)
+        with suppress(StoppedError):  # this trial is finished, and the next job will raise again
+            self.probe_if_needed(trial)
         trial = self.updated(trial)
         self._spread = trial.spread
         return trial
@@ -174,9 +174,14 @@ class Study:
         self.guards.allow_for(costs.opening_s + max(found.starts.values(), default=0))
         return found
 
-    def look_across(self, setting: Setting, *, thorough: bool) -> None:
-        """Time single samples from all over the epoch, and project trials from them."""
-        stream = self.plan.workload.is_stream
+    def probe_if_needed(self, trial: Trial, *, suspects_stalls: bool = False) -> None:
+        """Time single samples from all over the epoch, once, if a trial's window may be unlike it."""
+        trace, setting = trial.trace, trial.setting
+        if self.probed_thoroughly or not (trace and trace.window) or _is_cached(trial):
+            return
+        thorough, stream = suspects_stalls or _shows_stalls(trace), trace.shape.stream
+        if not thorough and (self._glanced or stream or setting.shuffle):
+            return
         self._glanced, self.probed_thoroughly = True, thorough
         alone = self.read_alone(setting, sampling.STREAM if stream else sampling.GLANCE)
         if alone and (costs := summarize_reads(alone)):
@@ -220,15 +225,6 @@ class Study:
             *(self._prepared(each, prepare) for each in others),
             stall_s=self.plan.stall_s,
         )
-
-    def _probe_if_needed(self, setting: Setting, trace: Trace) -> None:
-        """Look at the rest of the epoch, once, if a trial's window may be unlike it."""
-        if self.probed_thoroughly or not trace.window or self._runner.isolation == "none":
-            return
-        stalls, stream = _shows_stalls(trace), trace.shape.stream
-        if not stalls and (self._glanced or stream or setting.shuffle):
-            return
-        self.look_across(setting, thorough=stalls)
 
     def _workload_caveats(self, setting: Setting) -> Iterator[Note]:
         workload, devices = self.plan.workload, machine.hardware().devices

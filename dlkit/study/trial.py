@@ -13,7 +13,7 @@ from dlkit.process import machine
 from dlkit.process.supervision import Cost
 from dlkit.study.context import TrialContext
 from dlkit.study.ranks import Lead, Meeting, follow
-from dlkit.study.workload import own_copy
+from dlkit.study.workload import Workload, own_copy
 from dlkit.timing.costs import SampleCosts
 from dlkit.timing.counting import counted, draw_s, last_share, length_of
 from dlkit.timing.device import TIMED_DEVICES, DeviceQueue
@@ -168,33 +168,15 @@ def _loop_at(setting: Setting, context: TrialContext) -> tuple[Loop, str]:
         last_share=last_share(plain, length),
         fixed_step_s=workload.stand_in.seconds if workload.stand_in else 0.0,
     )
-    most, drawn = workload.epoch_length(setting, None), partial(draw_s, loader)
+    most, views = workload.epoch_length(setting, None), workload.may_get_views(setting)
+    workload.open_device()
 
     def start() -> Iterable[Any]:
         return islice(context.iterate(loader), most) if most else context.iterate(loader)
 
-    views = workload.may_get_views(setting)
-    loop = make_loop(start, count, shape, context, pinned=setting.pin_memory, views=views, drawn=drawn)
-    return loop, type(loader).__name__
-
-
-def make_loop(
-    start: Callable[[], Iterable[Any]],
-    count: Callable[[Any], int],
-    shape: LoaderShape,
-    context: TrialContext,
-    *,
-    pinned: bool = False,
-    views: bool = False,
-    drawn: Callable[[], float] = lambda: 0.0,
-) -> Loop:
-    """Feed the batches of `start()` to the workload's device and step, and report the progress."""
-    workload = context.workload
-    workload.open_device()
-
     def step(batch: Any) -> None:
         context.stepping = True
-        workload.train(workload.transfer(own_copy(batch) if views else batch, pinned=pinned))
+        workload.train(workload.transfer(own_copy(batch) if views else batch, pinned=setting.pin_memory))
         context.stepping = False
 
     def ready_times() -> list[int]:
@@ -206,8 +188,19 @@ def make_loop(
 
     works = workload.step is not None or workload.device != "cpu"
     loop = Loop(
-        start, count, shape, step if works else None, ready_times=ready_times, on_batch=on_batch, draw_s=drawn
+        start,
+        count,
+        shape,
+        step if works else None,
+        ready_times=ready_times,
+        on_batch=on_batch,
+        draw_s=partial(draw_s, loader),
     )
+    return _with_device_clock(loop, workload), type(loader).__name__
+
+
+def _with_device_clock(loop: Loop, workload: Workload) -> Loop:
+    """Have work that a step leaves queued count in its time."""
     if workload.replay and workload.replay.host_share < 1:
         return replace(loop, queue=workload.replay)
     if {workload.device.partition(":")[0], workload.step_device.partition(":")[0]} <= {"cpu", *TIMED_DEVICES}:

@@ -19,7 +19,7 @@ from dlkit.common.notes import WATCH_LOOP
 from dlkit.common.objects import map_tensors, walk
 from dlkit.common.setting import Setting
 from dlkit.process import machine
-from dlkit.spec.loader import LoaderSpec
+from dlkit.spec.loader import AsStream, LoaderSpec
 from dlkit.timing.device import busy_stream
 from dlkit.timing.pace import Work
 from dlkit.watching.replay import Replay
@@ -87,9 +87,11 @@ class Workload:
 
     def may_get_views(self, setting: Setting) -> bool:
         """Say whether the user's step could be given the dataset's own memory, and so change it in place."""
-        stacked = self.spec.replace(setting).collate_fn is default_collate
+        copies = self.spec.replace(setting).collate_fn is default_collate
+        if isinstance(self.dataset, AsStream):
+            copies = self.dataset.copies
         return (
-            not (self.stand_in or stacked or setting.num_workers or setting.pin_memory)
+            not (self.stand_in or copies or setting.num_workers or setting.pin_memory)
             and self.device == "cpu"
         )
 

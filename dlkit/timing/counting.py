@@ -81,7 +81,7 @@ def keys_in_flight(loader: DataLoader[Any]) -> list[Any]:
 
 
 def rows_in(batch: Any) -> int:
-    """Return the rows in a TensorDataLoader's batch."""
+    """Return the rows in a batch of tensors."""
     first = (
         batch
         if isinstance(batch, torch.Tensor)

@@ -38,8 +38,8 @@ class Ratio:
     high: float = math.nan
 
 
-def is_faster(baseline: Sequence[Lap], candidate: Sequence[Lap]) -> bool:
-    return ratio(baseline, candidate, SURE).low > 1
+def is_faster(baseline: Sequence[Lap], candidate: Sequence[Lap], bias: float = 0.0) -> bool:
+    return ratio(baseline, candidate, SURE, bias).low > 1
 
 
 def ratio(

@@ -179,17 +179,18 @@ def report(**changes):
 
 
 @pytest.mark.parametrize(
-    ("threads", "busy", "needed"),
-    [(2, 1, [1.1]), (16, 1, [0]), (1, 4, [0]), (1, 1, [])],
+    ("threads", "busy", "needs_a_gain"),
+    [(2, 1, [True]), (16, 1, [False]), (1, 4, [False]), (1, 1, [])],
 )
-def test_threads_are_oversubscribed_only_with_evidence(threads, busy, needed, monkeypatch):
+def test_threads_are_oversubscribed_only_with_evidence(threads, busy, needs_a_gain, monkeypatch):
     monkeypatch.setattr(faults, "usable_cores", lambda: 2)
     seen = SimpleNamespace(
         setting=Setting(num_workers=2, torch_threads=threads),
         reports=[report(busy_threads=busy)] * 2,
         workload=SimpleNamespace(stand_in=None),
     )
-    assert [each.least if each.trial else 0 for each in faults.oversubscribed_threads(seen)] == needed
+    found = faults.oversubscribed_threads(seen)
+    assert [bool(each.trial) and not each.is_fault for each in found] == needs_a_gain
 
 
 @pytest.mark.parametrize(
