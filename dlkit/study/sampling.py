@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from statistics import fmean
 from typing import Any
 
@@ -119,6 +119,8 @@ def time_keys(
     reads, stalled = Reads(each=each, batch=order.batch_size), False
     length = each if order.shuffled else max(each, RUN_KEYS)
     runs = spread(max(1, len(order.keys) // length), random.getrandbits(32) if first is None else first)
+    if not order.shuffled:  # a trend is carried on from the start, which is all that a trial sees
+        runs = chain([0], filter(None, runs))
     for number, run in enumerate(islice(runs, worker, None, workers) if len(order.keys) else ()):
         begin, end = run * length, min((run + 1) * length, len(order.keys))
         # An epoch in a fixed order would not have to seek, so such a run follows a read that does not count.

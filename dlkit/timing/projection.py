@@ -42,7 +42,9 @@ def _at_the_epochs_pace(
     wait_s = _calm_wait_s(trace, longest_calm_s)
     seen_s = step_s + (wait_s if wait_s > MOST_RECEIVED * receive_s else receive_s)
     calm_s, level_s = pipeline.calm_s(here_s), fmean(map(pipeline.calm_s, costs.usual_s))
-    trend_s = (level_s - calm_s) * min(1.0, seen_s / calm_s)  # the probe may have met a busier machine
+    # The probe may have met a busier machine. A window that is a small part of the cost says little of that.
+    overstated = max(0.0, calm_s - seen_s) / max(calm_s, level_s)
+    trend_s = (level_s - calm_s) * (1 - overstated)
     batch_s = max(step_s, seen_s + trend_s + pipeline.batch_s(shape.length) - level_s, 1e-9)
     draw_s = trace.epochs[0].draw_s
     # A stall in the first batch is one of those that the pace counts.

@@ -109,6 +109,21 @@ def test_a_remedy_whose_first_trial_meets_a_slow_worker_is_still_named(tmp_path)
 
 
 @slow
+@pytest.mark.checks("hidden_batched_fetch")
+def test_a_remedys_gain_is_that_of_the_whole_epoch_and_not_of_its_cheap_start():
+    class Growing(zoo.Made):
+        def __getitem__(self, index):
+            return self.__getitems__([index])[0]
+
+        def __getitems__(self, indices):
+            time.sleep(0.004 + 0.006 * sum(indices) / len(self))
+            return indices
+
+    found = dlkit.diagnose(DataLoader(ConcatDataset([Growing()]), 8), **OPTIONS)
+    assert 1.3 < checks(found).gain["hidden_batched_fetch"] < 3.5  # it is 2, and 8 at the start
+
+
+@slow
 @pytest.mark.checks("small_tensors")
 def test_many_small_tensors_get_words_and_a_bound_as_the_step_must_change():
     loader = DataLoader(zoo.Made(lambda index: {"ids": [index] * 100}, 4000), 16, num_workers=1)

@@ -41,6 +41,13 @@ def test_a_cost_that_changes_with_the_index_is_in_the_epoch(shape, workers, step
     assert found.caveat.code == "cost_varies"
 
 
+@pytest.mark.parametrize(("probed", "start_s", "mean_s"), [((2, 100), 1, 50.5), ((20, 4), 10, 6)])
+def test_a_probe_that_overstates_the_start_still_gives_the_epochs_mean(probed, start_s, mean_s):
+    costs = SampleCosts(tuple(each / 1000 / SIZE for each in probed))
+    run = Simulation(0, lambda: start_s / 1000, batches=10**6)
+    assert projected(run, costs, 0).batch_s == pytest.approx(mean_s / 1000, rel=0.05)
+
+
 def test_noise_is_seldom_taken_for_a_trend():
     noise = random.Random(0)
     places = [number * 0.618 % 1 for number in range(24)]
