@@ -81,19 +81,19 @@ def random_access(seen: Evidence) -> Iterator[Finding]:
 
 
 def hidden_batched_fetch(seen: Evidence) -> Iterator[Finding]:
-    hiding = (
-        [] if seen.workload.is_stream or seen.batch_size < 2 else reads.hiding_wrappers(seen.workload.dataset)
-    )
-    job = partial(reads.time_hidden_fetch, seen.batch_size)
-    times = seen.optional("the batched fetch", job) if hiding else None
+    if seen.workload.is_stream or seen.batch_size < 2:
+        return
+    if not (hiding := reads.hiding_wrapper(seen.workload.dataset)):
+        return
+    times = seen.optional("the batched fetch", partial(reads.time_hidden_fetch, seen.batch_size))
     if not times or times[0] < BATCHED_GAIN * times[1]:
         return
     single_s, batched_s = times
     yield Finding(
         "hidden_batched_fetch",
-        f"{type(hiding[0].hidden).__name__} fetches {plural(seen.batch_size, 'sample')} in "
+        f"{type(hiding.hidden).__name__} fetches {plural(seen.batch_size, 'sample')} in "
         f"{duration(batched_s)} with `__getitems__`, and in {duration(single_s)} one by one. "
-        f"{type(hiding[0].wrapper).__name__}, at `dataset{hiding[0].path}`, has none, so it asks one by one.",
+        f"{type(hiding.wrapper).__name__}, at `dataset{hiding.path}`, has none, so it asks one by one.",
         "Give the wrapper one, which asks the dataset inside for the whole batch.",
         {"fetch": (single_s - batched_s) / max(single_s, seen.seconds("fetch"))},
         Change(seen.setting, {"dataset": "InBulk($dataset)"}),

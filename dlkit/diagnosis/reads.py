@@ -3,7 +3,7 @@
 import inspect
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import Subset
 
 from dlkit.checks.reader import MOST_KEYS, Read, Reader, spread
 from dlkit.common.objects import walk
@@ -27,7 +27,6 @@ SCAN_S = 2.0
 OUTLIER = 10  # times the median sample
 OUTLIER_S = 0.004  # and at least this much longer, which the scheduler alone does not repeat
 READ_S = 0.3  # in the order of storage, and singly from a dataset that fetches in bulk
-WRAPPERS = 8  # round one dataset, at most
 
 
 @dataclass(frozen=True)
@@ -133,40 +132,37 @@ class Hiding(NamedTuple):
     hidden: Any  # a dataset somewhere inside, whose batched fetch is never called
 
 
-def hiding_wrappers(dataset: Any) -> list[Hiding]:
-    """Return every wrapper on the way to a batched fetch that has none itself. No user's code is called."""
-    found: list[Hiding] = []
+def hiding_wrapper(dataset: Any) -> Hiding | None:
+    """Find a batched fetch, and the nearest wrapper round it that has none. No user's code is called."""
+    datasets = {
+        path: each
+        for path, each in walk({"": dataset})
+        if hasattr(type(each), "__getitem__") and hasattr(type(each), "__len__")
+    }
+    for path, each in datasets.items():
+        if not _fetches_in_bulk(each):
+            continue
+        around = [path[:end] for end, mark in enumerate(path) if mark == "." and path[:end] in datasets]
+        hiding = [outer for outer in around if not isinstance(datasets[outer], Subset)]
+        if hiding and not any(_fetches_in_bulk(datasets[outer]) for outer in hiding):
+            return Hiding(hiding[-1], datasets[hiding[-1]], each)
+    return None
 
-    def batched_inside(path: str, each: Any, depth: int) -> Any:
-        batched = inspect.getattr_static(each, "__getitems__", None) is not None
-        if (batched and not isinstance(each, Subset)) or not depth:
-            return each if batched else None
-        inside = [batched_inside(path + step, part, depth - 1) for step, part in _parts(each)]
-        hidden = next((part for part in inside if part is not None), None)
-        if hidden is not None and not batched:
-            found.append(Hiding(path, each, hidden))
-        return hidden
 
-    batched_inside("", dataset, WRAPPERS)
-    return found
+def _fetches_in_bulk(dataset: Any) -> bool:
+    """A Subset only passes a batch's indices on."""
+    has_method = inspect.getattr_static(dataset, "__getitems__", None) is not None
+    return has_method and not isinstance(dataset, Subset)
 
 
-def time_hidden_fetch(size: int, context: TrialContext) -> tuple[float, float]:
+def time_hidden_fetch(size: int, context: TrialContext) -> tuple[float, float] | None:
     """Return the seconds for so many samples of the hidden dataset: one by one, and in one call."""
-    part = hiding_wrappers(context.workload.dataset)[0].hidden
+    if not (hiding := hiding_wrapper(context.workload.dataset)):
+        return None
+    part = hiding.hidden
     keys = list(islice(cycle(spread(len(part))), 2 * size + 1))
     singly = Reader(part, batched=False)
     singly.fetch([keys.pop()])
     _, together = Reader(part).timed(keys[:size])
     log = singly.log(([key] for key in keys[size:]), READ_S)
     return size * fmean(read.seconds for read in log), together.seconds
-
-
-def _parts(wrapper: Any) -> Iterator[tuple[str, Any]]:
-    """Yield each dataset that this one holds, with the code that leads to it."""
-    if getattr(type(wrapper), "__getitem__", None) is ConcatDataset.__getitem__:
-        yield from ((f".datasets[{place}]", part) for place, part in enumerate(wrapper.datasets))
-        return
-    for name, value in (inspect.getattr_static(wrapper, "__dict__", None) and vars(wrapper).items()) or ():
-        if hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__"):
-            yield f".{name}", value
