@@ -30,6 +30,13 @@ READERS = ("__getitem__", "__getitems__", "__iter__", "__call__")
 # The name of an attribute that holds the current epoch. `num_epochs` and `epoch_length` do not.
 EPOCH = re.compile(r"_*((cur|curr|current|this)_)?epoch(_(idx|index|id|num|number|no))?", re.IGNORECASE)
 
+# The name of a method that changes its container or array in place. Those of a tensor end in an underscore.
+IN_PLACE = re.compile(
+    r"append\w*|extend\w*|insert|pop\w*|remove|discard|clear|add|(\w+_)?update|setdefault|sort|reverse|fill"
+    r"|__(set|del)item__|[a-z]\w*[a-z]_"
+)
+CHANGE_THEIR_ARGUMENT = ("shuffle", "put", "copyto", "putmask")
+
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 TORCH_AND_DLKIT = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dlkit.caching.versions import value_named
-from dlkit.common.objects import fields_of, is_library
+from dlkit.common.objects import CHANGE_THEIR_ARGUMENT, IN_PLACE, fields_of, is_library
 from dlkit.lines.sources import SCOPES, Source, names_bound, nodes_in, root_of
 
 _RANDOM_NAMES = re.compile(
@@ -20,9 +20,6 @@ _RANDOM_NAMES = re.compile(
     r"|time(_ns)?|perf_counter(_ns)?|monotonic|now|today"
 )
 _EFFECTS = re.compile(r"print|warn|write\w*|imwrite|save\w*|dump|to_(csv|parquet)|mkdir|makedirs|unlink|put")
-_MUTATORS = re.compile(
-    r"append\w*|extend|insert|pop\w*|remove|clear|add|update|setdefault|sort|[a-z]\w*[a-z]_"
-)
 MAKERS = ("__init__", "__post_init__")
 UNKNOWN: Any = object()
 
@@ -69,7 +66,7 @@ def judge(node: ast.AST, scope: Scope, reach: Reach, *, opening: bool) -> None:
     if isinstance(node, ast.Call):
         name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
         changes = (
-            isinstance(node.func, ast.Attribute) and _MUTATORS.fullmatch(name) and is_outer(node.func.value)
+            isinstance(node.func, ast.Attribute) and IN_PLACE.fullmatch(name) and is_outer(node.func.value)
         )
         moves_on = name == "next" and node.args and is_outer(node.args[0])
         own_method = isinstance(node.func, ast.Attribute) and is_users_function(
@@ -129,9 +126,9 @@ def _stores(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.AST, str]]:
     for node in nodes_in(nodes):
         target = node if isinstance(getattr(node, "ctx", None), ast.Store) else None
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            if node.func.attr in ("shuffle", "put", "copyto", "putmask") and node.args:
+            if node.func.attr in CHANGE_THEIR_ARGUMENT and node.args:
                 target = node.args[0]
-            elif _MUTATORS.fullmatch(node.func.attr):
+            elif IN_PLACE.fullmatch(node.func.attr):
                 target = node.func.value
         if target and (name := _attribute_name(target)):
             yield target, name

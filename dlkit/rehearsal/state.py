@@ -2,23 +2,25 @@
 
 import dis
 import inspect
-import re
 from collections.abc import Mapping
 from itertools import pairwise
 from multiprocessing.managers import BaseProxy
-from types import CodeType, FunctionType, MappingProxyType
+from types import CodeType, FunctionType
 from typing import Any
 
-from dlkit.common.objects import EPOCH, READERS, is_installed, is_library, is_users, names_in, walk
+from dlkit.common.objects import (
+    CHANGE_THEIR_ARGUMENT,
+    EPOCH,
+    IN_PLACE,
+    READERS,
+    is_installed,
+    is_library,
+    is_users,
+    names_in,
+    walk,
+)
 
 _STORES_AN_ITEM = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
-# The methods that only a container which can change has. Those of a tensor end in an underscore.
-_IN_PLACE = {"shuffle", "fill", "put", "copyto", *dir(list), *dir(dict), *dir(set)} - {
-    "copy",
-    *dir(tuple),
-    *dir(frozenset),
-    *dir(MappingProxyType),
-}
 
 
 def epochs(roots: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
@@ -109,6 +111,6 @@ def _changes_its_object(method: CodeType) -> bool:
     results += [earlier for earlier, each in pairwise(steps) if each.opname == "RETURN_VALUE"]
     returns_nothing = all(each.opname.endswith("_CONST") and each.argval is None for each in results)
     in_place = kinds & _STORES_AN_ITEM or any(
-        name in _IN_PLACE or re.fullmatch(r"[a-z_]*[a-z]_", name) for name in method.co_names
+        name in CHANGE_THEIR_ARGUMENT or IN_PLACE.fullmatch(name) for name in method.co_names
     )
     return "STORE_ATTR" in kinds or bool(in_place and returns_nothing)
