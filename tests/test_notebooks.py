@@ -21,7 +21,7 @@ LOCAL_PATH = re.compile(r"""(?:^|[\s"'(=>])(?:/(?:home|Users|root|tmp|var|opt|wo
 # What makes each tutorial quick. Paths are relative to the notebook, and `workplace` makes them.
 SMALL = {
     "01_explore": {"DATA": "photos", "BATCH_SIZES": [2, 4], "WORKERS": [0, 1]},
-    "02_tune": {"BATCH_SIZE": 4, "BUDGET_S": 20, "CHECK_SAMPLES": 16},
+    "02_tune": {"DATA": "photos", "BATCH_SIZE": 2, "BUDGET_S": 10, "CHECK_SAMPLES": 4},
     "03_in_memory": {"ROWS": 300, "BATCH_SIZES": [10, 100], "REPEATS": 3},
     "04_samplers": {"DATA_SIZE": 999, "BATCH_SIZES": [4, 64], "REPEATS": 3},
     "05_criteo": {"SYNTHETIC_ROWS": 2000, "BATCH_SIZES": [16, 128], "STEPS": 10},

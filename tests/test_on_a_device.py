@@ -63,13 +63,14 @@ def test_watch_counts_only_the_wait_that_leaves_the_device_idle(simulated, clock
 
 
 # Each loop is slower and quicker than its loading once, and is given once as a run and once as a function.
+# A fed loop and a starved one get all of diagnose's checks.
 CASES = [
     ("never waits", 0.03, "run"),
-    ("never waits", 0.1, "step"),
     ("item", 0.03, "step"),
-    ("item", 0.1, "run"),
-    ("blocking copy", 0.03, "step"),
-    ("blocking copy", 0.1, "run"),
+    pytest.param("never waits", 0.1, "step", marks=pytest.mark.checks),
+    pytest.param("item", 0.1, "run", marks=pytest.mark.checks),
+    pytest.param("blocking copy", 0.03, "step", marks=pytest.mark.checks),
+    pytest.param("blocking copy", 0.1, "run", marks=pytest.mark.checks),
 ]
 
 
