@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,20 @@ def test_other_libraries_private_names_are_in_one_file():
                 yield node.attr
 
     assert [module.name for module in MODULES if any(private(module))] == ["internals.py"]
+
+
+def constants(module):
+    """Those that only pass another module's on are left out, and so are type variables."""
+    for node in ast.parse(module.read_text(encoding="utf-8")).body:
+        if isinstance(node, ast.Assign):
+            passed_on = {each.attr for each in ast.walk(node.value) if isinstance(each, ast.Attribute)}
+            names = {each.id for each in ast.walk(node.targets[0]) if isinstance(each, ast.Name)}
+            yield from (name for name in names - passed_on if name.isupper() and len(name) > 1)
+
+
+def test_a_constants_name_has_one_meaning():
+    counts = Counter(name for module in MODULES for name in constants(module))
+    assert set(counts.values()) == {1}, [name for name, count in counts.items() if count > 1]
 
 
 def test_a_name_that_torch_lacks_is_reported_with_the_versions_tested(monkeypatch):

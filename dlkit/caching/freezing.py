@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlkit.caching.store import ALIGNMENT, NUMBER_BYTES, Block, aligned
+from dlkit.caching.store import ENTRY_ALIGNMENT, NUMBER_BYTES, Block, aligned
 
 
 class TooLargeError(pickle.PicklingError):
@@ -63,7 +63,7 @@ def pieces_of(value: Any, most_bytes: float) -> list[Any]:
     """Return the buffers that make up a value's block, one after another."""
     freezer = Freezer(most_bytes)
     freezer.dump(value)
-    padded = ((array.data, bytes(-len(array) % ALIGNMENT)) for array in freezer.arrays)
+    padded = ((array.data, bytes(-len(array) % ENTRY_ALIGNMENT)) for array in freezer.arrays)
     return [
         *filter(None, chain(*padded)),
         freezer.pickled.getbuffer(),

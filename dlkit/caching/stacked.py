@@ -40,7 +40,7 @@ class Stacked(Wrapper):
         return Picked(self.wrapped, indices, self._rows.batch(indices))
 
 
-def rows_of(stacked: Stacked) -> "Rows":
+def rows_behind(stacked: Stacked) -> "Rows":
     """A public attribute would hide the user's own of that name."""
     rows: Rows = vars(stacked)["_rows"]
     return rows
@@ -69,7 +69,7 @@ class Announced:
     """Gives a sampler's indices, and tells the rows which are coming."""
 
     def __init__(self, sampler: Any, stacked: Stacked) -> None:
-        self.sampler, self._rows = sampler, rows_of(stacked)
+        self.sampler, self._rows = sampler, rows_behind(stacked)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("sampler"), name)

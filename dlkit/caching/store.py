@@ -19,8 +19,8 @@ from dlkit.caching.files import SharedFile
 from dlkit.common import distributed
 from dlkit.process import machine
 
-KEY_BYTES, NUMBER_BYTES, ALIGNMENT = 16, 8, 16
-LINKS_AT = 2 * ALIGNMENT  # after the key and the size
+KEY_BYTES, NUMBER_BYTES, ENTRY_ALIGNMENT = 16, 8, 16
+LINKS_AT = 2 * ENTRY_ALIGNMENT  # after the key and the size
 HEAD_BYTES = LINKS_AT + 16 * NUMBER_BYTES
 MAPPED_BYTES = 8 * 2**20  # a larger block is mapped, so that only the part that is used gets read
 JOINED_BYTES = 2**14  # copying smaller pieces together is quicker than writing each
@@ -123,7 +123,7 @@ class Store:
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return -(-size // ENTRY_ALIGNMENT) * ENTRY_ALIGNMENT
 
 
 def _refund(budget: Budget, ledger: SharedFile, file: SharedFile, maker: int) -> None:

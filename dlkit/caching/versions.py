@@ -18,9 +18,10 @@ import torch
 
 from dlkit.common.objects import fields_of
 
-DEPTH = 6
-ITEMS, ELEMENTS = 32, 1024  # that stand for a container or an array that is too large to read whole
-MOST_BYTES = 2**24
+OUTLINE_DEPTH = 6
+# So many stand for a container or an array that is too large to read whole.
+SAMPLED_ITEMS, SAMPLED_ELEMENTS = 32, 1024
+MOST_DIGESTED_BYTES = 2**24
 QUICK_S = 3e-4
 _PLAIN = {int, float, str, bytes, bool, type(None)}
 
@@ -42,7 +43,7 @@ class Versions:
         self._large: dict[int, _Digested] = {}
 
     def of(self, value: Any) -> bytes:
-        return blake2b(marshal.dumps(self._outline(value, DEPTH), 2), digest_size=8).digest()
+        return blake2b(marshal.dumps(self._outline(value, OUTLINE_DEPTH), 2), digest_size=8).digest()
 
     def forget(self) -> None:
         """Read even large objects again, as an epoch begins."""
@@ -63,7 +64,7 @@ class Versions:
             return value.shape, self._now_and_then(_of_table, value)
         if isinstance(value, FunctionType):
             return value.__qualname__, value.__code__.co_code, value.__code__.co_firstlineno
-        is_long = kind in (list, tuple, dict) and len(value) > ITEMS
+        is_long = kind in (list, tuple, dict) and len(value) > SAMPLED_ITEMS
         if is_long and (digest := self._now_and_then(_of_plain_items, value)) is not None:
             return len(value), digest
         parts = self._parts(value) if depth else ()
@@ -80,9 +81,9 @@ class Versions:
 
     def _parts(self, value: Any) -> list[Any]:
         if isinstance(value, dict):
-            return [len(value), *islice(dict.values(value), 4 * ITEMS)]
+            return [len(value), *islice(dict.values(value), 4 * SAMPLED_ITEMS)]
         if isinstance(value, (list, tuple)):
-            return [len(value), *value[:: max(1, len(value) // ITEMS)]]
+            return [len(value), *value[:: max(1, len(value) // SAMPLED_ITEMS)]]
         if isinstance(value, partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, MethodType):
@@ -100,17 +101,17 @@ def _is_empty(part: Any) -> bool:
 def _of_array(array: Any) -> int | None:
     with suppress(TypeError, RuntimeError):  # a tensor that NumPy cannot view
         if not isinstance(array, np.memmap) and not (plain := np.asarray(array)).dtype.hasobject:
-            return crc32(
-                (plain if plain.nbytes <= MOST_BYTES else plain.flat[:: plain.size // ELEMENTS | 1]).tobytes()
-            )
+            if plain.nbytes > MOST_DIGESTED_BYTES:
+                plain = plain.flat[:: plain.size // SAMPLED_ELEMENTS | 1]
+            return crc32(plain.tobytes())
     return None
 
 
 def _of_table(table: Any) -> Any:
-    rows = table.iloc[:: max(1, len(table) // ITEMS)].to_numpy().tolist()
-    columns = [each for _, each in islice(table.items(), 4 * ITEMS)] if table.ndim > 1 else [table]
+    rows = table.iloc[:: max(1, len(table) // SAMPLED_ITEMS)].to_numpy().tolist()
+    columns = [each for _, each in islice(table.items(), 4 * SAMPLED_ITEMS)] if table.ndim > 1 else [table]
     numbers = [each.to_numpy() for each in columns if each.dtype.kind in "biuf"]
-    return repr(rows), list(map(_of_array, numbers)) if table.size * 8 <= MOST_BYTES else []
+    return repr(rows), list(map(_of_array, numbers)) if table.size * 8 <= MOST_DIGESTED_BYTES else []
 
 
 def _of_plain_items(container: Any) -> int | None:
@@ -118,7 +119,10 @@ def _of_plain_items(container: Any) -> int | None:
     first = next(iter(container.values() if isinstance(container, dict) else container))
     parts = first if type(first) in (tuple, list) else [first]
     with suppress(ValueError):
-        if _PLAIN.issuperset(map(type, parts)) and len(container) * len(marshal.dumps(first)) <= MOST_BYTES:
+        if (
+            _PLAIN.issuperset(map(type, parts))
+            and len(container) * len(marshal.dumps(first)) <= MOST_DIGESTED_BYTES
+        ):
             return crc32(marshal.dumps(container, 2))
     return None
 

@@ -12,7 +12,7 @@ import torch
 
 Fingerprint = dict[str, bytes]  # a digest for each field of a sample
 
-DEPTH = 8
+BATCH_DEPTH = 8
 MOST_FIELDS = 16  # a longer list is one field, such as token ids
 
 
@@ -21,7 +21,7 @@ def fingerprint(sample: Any) -> Fingerprint:
     prints = {}
     for name, value in _fields(sample, "", 2):
         digest = blake2b(digest_size=8)
-        for leaf in _leaves(value, DEPTH):
+        for leaf in _leaves(value, BATCH_DEPTH):
             digest.update(_content(leaf))
         prints[name] = digest.digest()
     return prints
@@ -30,7 +30,7 @@ def fingerprint(sample: Any) -> Fingerprint:
 def measure_bytes(batch: Any) -> tuple[int, int]:
     """Return a batch's bytes in tensors, which cross in shared memory, and its bytes in all."""
     shared = other = 0
-    for leaf in _leaves(batch, DEPTH):
+    for leaf in _leaves(batch, BATCH_DEPTH):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
             shared += leaf.nbytes
         elif isinstance(leaf, np.ndarray):
@@ -41,7 +41,7 @@ def measure_bytes(batch: Any) -> tuple[int, int]:
 
 
 def tensors_in(batch: Any) -> list[torch.Tensor]:
-    leaves = _leaves(batch, DEPTH)
+    leaves = _leaves(batch, BATCH_DEPTH)
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
 
 
@@ -49,11 +49,11 @@ def is_only_tensors(batch: Any) -> bool:
     """Say whether a batch holds nothing but plain tensors in memory."""
     return all(
         type(leaf) is torch.Tensor and leaf.layout == torch.strided and leaf.is_cpu and not leaf.requires_grad
-        for leaf in _leaves(batch, DEPTH)
+        for leaf in _leaves(batch, BATCH_DEPTH)
     )
 
 
-def form(value: Any, depth: int = DEPTH) -> str:
+def form(value: Any, depth: int = BATCH_DEPTH) -> str:
     """Write the types that a batch is made of."""
     parts = _parts(value) if depth else None
     inside = dict.fromkeys(form(part, depth - 1) for part in islice((parts or {}).values(), MOST_FIELDS))
@@ -64,7 +64,7 @@ def shares_memory(one: Any, two: Any) -> bool:
     """Say whether an array in one batch is a view of the same memory as an array in another."""
 
     def places(batch: Any) -> set[int]:
-        arrays = [leaf for leaf in _leaves(batch, DEPTH) if isinstance(leaf, np.ndarray) and leaf.size]
+        arrays = [leaf for leaf in _leaves(batch, BATCH_DEPTH) if isinstance(leaf, np.ndarray) and leaf.size]
         tensors = [each for each in tensors_in(batch) if each.numel()]
         return {each.ctypes.data for each in arrays} | {each.untyped_storage().data_ptr() for each in tensors}
 

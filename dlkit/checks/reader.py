@@ -16,6 +16,7 @@ from dlkit.timing.counting import length_of
 T = TypeVar("T")
 
 MOST_KEYS, DRAW_S = 20_000, 0.5  # that are drawn from a sampler, and for how long
+READ_S = 0.3  # for a short look at some samples
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,12 @@ import torch
 from torch.utils.data import get_worker_info
 
 from dlkit.checks.fingerprints import Fingerprint, fingerprint
-from dlkit.checks.reader import Reader, within
+from dlkit.checks.reader import READ_S, Reader, within
 from dlkit.common.notes import is_device_in_fork
 
 PASSES = 5  # over the same indices
-ITEMS = 4096  # read from a stream
+STREAM_ITEMS = 4096  # read from a stream
 WATCHED_ITEMS = 32
-READ_S = 0.3
 RAISED: Fingerprint = {}  # stands for a read that raised
 
 MOST_ENTRIES = 100_000
@@ -75,7 +74,7 @@ def read_stream(dataset: Any, keep: Callable[[Any], None] | None = None) -> Read
                 if keep:
                     keep(item)
             prints.append(fingerprint(item))
-            if len(prints) >= ITEMS or time.perf_counter() > deadline:
+            if len(prints) >= STREAM_ITEMS or time.perf_counter() > deadline:
                 return False
         return True
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+NAMED_INDICES = 8  # of slow samples, in one sentence
 SEPARATORS = "\t,;|"
 
 

@@ -17,7 +17,7 @@ from dlkit.comparison.loaders import is_loader, time_loaders
 from dlkit.comparison.rounds import Candidate, time_in_rounds
 from dlkit.comparison.verdicts import to_comparison
 from dlkit.process import machine
-from dlkit.results.comparison import COLUMNS, conclusion
+from dlkit.results.comparison import COMPARISON_COLUMNS, conclusion
 from dlkit.study import background
 
 Builder = Callable[..., Iterable[Any]]
@@ -137,7 +137,7 @@ def _values(name: str, axis: Any) -> list[Any]:
 
 
 def _points(axes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    if taken := [name for name in axes if name in COLUMNS]:
+    if taken := [name for name in axes if name in COMPARISON_COLUMNS]:
         raise ValueError(f"{taken[0]!r} is a column of the comparison; give that axis another name.")
     combinations = itertools.product(*(_values(name, axis) for name, axis in axes.items()))
     return [dict(zip(axes, values, strict=True)) for values in combinations]

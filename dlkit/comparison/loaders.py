@@ -25,7 +25,7 @@ from dlkit.rehearsal.names import Names
 from dlkit.rehearsal.rehearsal import Rehearsal
 from dlkit.spec.loader import FAST_LOADERS, AsStream, as_data_loader
 from dlkit.study.context import TrialContext
-from dlkit.study.heat import Entrant, Heat
+from dlkit.study.heat import LEAST_ROUNDS, Entrant, Heat
 from dlkit.study.plan import Plan
 from dlkit.study.study import open_study
 from dlkit.study.sweep import plan_for
@@ -35,9 +35,9 @@ from dlkit.timing.window import WindowLimits
 from dlkit.watching.watch import Watch
 
 BUDGET_S = 30
-LEAST_ROUNDS = 2
-LEAST_GAIN = 1.05  # speeds, epochs and batches within this factor are not told apart
-WINDOW = WindowLimits(min_s=0.45, max_s=0.9)  # longer than a sweep's least, as new workers are slow at first
+SAME_WITHIN = 1.05  # speeds, epochs and batches within this factor are not told apart
+# Longer than a sweep's least, as new workers are slow at first.
+LAP_WINDOW = WindowLimits(min_s=0.45, max_s=0.9)
 SIZED_BATCHES, SIZING_S = 200, 2.0
 _ARGUMENTS = ("step", "device", "count", "budget_s", "stall_s", "isolation", "ranks")
 
@@ -75,7 +75,7 @@ def time_loaders(
             if study is None:
                 study = stack.enter_context(open_study(replace(plan, axes=pins), stop))
             entrants[name] = Entrant(study, plan.base.replace())
-        contest = _Contest(plans, heat := Heat(entrants, WINDOW))
+        contest = _Contest(plans, heat := Heat(entrants, LAP_WINDOW))
         contest.count_elements()
 
         def run_lap(name: str) -> bool:
@@ -163,8 +163,8 @@ class _Contest:
             if each.comparable
             and not (each.failure or baseline.failure)
             and not (
-                is_clear(baseline.laps, each.laps, LEAST_GAIN)
-                and is_clear(each.laps, baseline.laps, LEAST_GAIN)
+                is_clear(baseline.laps, each.laps, SAME_WITHIN)
+                and is_clear(each.laps, baseline.laps, SAME_WITHIN)
             )
         ]
         return [baseline.name, *unclear] if unclear else []
@@ -207,7 +207,7 @@ class _Contest:
 
 def _differ(one: float, two: float) -> bool:
     """Say whether two amounts are known and are not the same."""
-    return one > LEAST_GAIN * two or two > LEAST_GAIN * one
+    return one > SAME_WITHIN * two or two > SAME_WITHIN * one
 
 
 def _count_elements(setting: Setting, context: TrialContext) -> list[int]:

@@ -18,7 +18,7 @@ from dlkit.diagnosis.stages import Runs, cached_batches, staged_batches, storage
 from dlkit.study.context import TrialContext
 from dlkit.timing.counting import length_of
 
-GLANCE_S, POOL_S = 0.15, 0.5
+UNPADDED_S, PADDED_S = 0.15, 0.5
 MOST_SAMPLES = 4000
 SUSPECT = 0.15  # a smaller share of padding in the first batches ends the job
 SOLID = 0.9  # of a sample's content differs from the fill. Sparse features only look padded.
@@ -90,7 +90,7 @@ def measure_padding(setting: Setting, context: TrialContext) -> Padding:
         padded += measure_bytes(batch)[0]
         shapes.add(str([each.shape[1:] for each in tensors_in(batch)]))
         share = 1 - sum(sizes) / padded if len(set(sizes)) > 1 else 0.0
-        least, enough_s = (3, POOL_S) if share > SUSPECT else (2, GLANCE_S)
+        least, enough_s = (3, PADDED_S) if share > SUSPECT else (2, UNPADDED_S)
         late = number >= least and time.perf_counter() - started > enough_s
         if late or len(sizes) > MOST_SAMPLES or number == length_of(loader):
             break

@@ -15,7 +15,7 @@ from dlkit.common.setting import Setting
 from dlkit.common.words import duration, in_series, number, plural
 from dlkit.diagnosis.evidence import Proposal
 from dlkit.diagnosis.examining import Examined
-from dlkit.diagnosis.finding import HIGHEST_BOUND, LEAST_GAIN, Finding, smaller_whole_gain
+from dlkit.diagnosis.finding import HIGHEST_BOUND, LISTED_GAIN, Finding, smaller_whole_gain
 from dlkit.diagnosis.stages import STAGES, StageTime, slowest_lane
 from dlkit.lines.listing import Line
 from dlkit.timing.metrics import Metrics
@@ -24,7 +24,7 @@ from dlkit.watching.card import NO_HEADROOM
 SHOWN_LINES = 24  # besides those that lead to them
 SHOWN_SHARE = 0.02  # of the loading; a function that takes less is left out
 FAULTS = ("repeated_samples", "corrupt_samples", "edits_its_data", "same_augmentations", "frozen_epoch")
-_MARKS = {"never": "fixed", "by index": "repeats", "randomly": "random", "unknown": ""}
+_VARIES_IN_A_WORD = {"never": "fixed", "by index": "repeats", "randomly": "random", "unknown": ""}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Found:
         return any(each.code == code for each in self.caveats)
 
 
-def card_of(found: Found) -> Card:
+def diagnosis_card(found: Found) -> Card:
     findings = found.in_order
     faults = [each for each in findings if each.check in FAULTS]
     steps = [each for each in findings if each.in_plan]
@@ -77,7 +77,7 @@ def card_of(found: Found) -> Card:
         sentences=list(
             filter(None, [_how_to_apply(found), " ".join(_summary(found)), _nothing_found(found)])
         ),
-        figure=chart_of(found),
+        figure=diagnosis_chart(found),
         parts=parts,
     )
 
@@ -91,7 +91,7 @@ def _headline(found: Found, faults: Sequence[Finding], others: Sequence[Finding]
         )
     if faults:
         return f"Mend the data first: {faults[0].check.replace('_', ' ')}."
-    if titled := next((each for each in others if each.title and each.bound >= LEAST_GAIN), None):
+    if titled := next((each for each in others if each.title and each.bound >= LISTED_GAIN), None):
         return f"{titled.title}: at most {number(min(titled.bound, HIGHEST_BOUND))} times as fast."
     return _bottleneck(found)
 
@@ -162,7 +162,7 @@ def _step_card(finding: Finding, place: int, found: Found) -> Card:
 
 def _listing_card(found: Found) -> Card:
     lines = found.examined.lines
-    if found.headroom < LEAST_GAIN or not (total := sum(each.seconds for each in lines)):
+    if found.headroom < LISTED_GAIN or not (total := sum(each.seconds for each in lines)):
         return Card()
     is_cached = any(each.check == "repeated_work" for each in found.findings)
     listed, titles = list[ListedLine](), dict[int, str]()
@@ -173,7 +173,7 @@ def _listing_card(found: Found) -> Card:
             listed.append(ListedLine(title, line.depth))
         titles[line.depth] = title
         share = line.seconds / total
-        mark = _MARKS[line.varies] if share >= 0.005 or line.varies == "randomly" else ""
+        mark = _VARIES_IN_A_WORD[line.varies] if share >= 0.005 or line.varies == "randomly" else ""
         listed.append(
             ListedLine(line.source, line.depth + line.indent, share, mark, is_cached and line.is_cached)
         )
@@ -202,7 +202,7 @@ def _worth_showing(lines: Sequence[Line], total: float) -> list[Line]:
     return [lines[place] for place in sorted(kept)]
 
 
-def chart_of(found: Found) -> Chart | None:
+def diagnosis_chart(found: Found) -> Chart | None:
     if found.metrics is None or found.bottleneck not in STAGES:
         return None
     shown, batch_s = [each for each in found.stages if each.seconds > 0], found.metrics.batch_s

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from dlkit.common.notes import located
-from dlkit.common.words import duration, number, plural, size
+from dlkit.common.words import NAMED_INDICES, duration, number, plural, size
 from dlkit.diagnosis import images, reads, remedies
 from dlkit.diagnosis.evidence import Evidence
 from dlkit.diagnosis.finding import Finding, Remedy
@@ -16,7 +16,6 @@ IN_ORDER_GAIN, SLOW_READ_S = 3, 1e-4
 AMPLIFIED, AMPLIFIED_BYTES = 16, 2**18
 BATCHED_GAIN = 1.5
 SLOW_SHARE, SLOW_COST = 0.1, 0.05  # of the fetch, and of the time between batches
-NAMED_INDICES = 8
 
 
 def oversized_images(seen: Evidence) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from dlkit.common.progress import progress_bar
 from dlkit.diagnosis import causes, costliest, faults, planning, waste
 from dlkit.diagnosis.card import Found
 from dlkit.diagnosis.evidence import Evidence
-from dlkit.diagnosis.finding import LEAST_BOUND, LEAST_GAIN, UNTRIED, Finding
+from dlkit.diagnosis.finding import LISTED_BOUND, LISTED_GAIN, UNTRIED, Finding
 from dlkit.diagnosis.result import Diagnosis
 from dlkit.diagnosis.stages import stage_times
 from dlkit.process.machine import usable_cores
@@ -117,7 +117,7 @@ def _weighed(finding: Finding, seen: Evidence) -> Iterator[Finding]:
     elif finding.trial:
         speedup = seen.gain(finding.trial)
     gain, bound = speedup.value, seen.bound(finding.saves) if finding.saves else math.nan
-    if gain >= LEAST_GAIN or finding.is_fault or (math.isnan(gain) and bound >= LEAST_BOUND):
+    if gain >= LISTED_GAIN or finding.is_fault or (math.isnan(gain) and bound >= LISTED_BOUND):
         yield replace(
             finding,
             advice=advice,

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from dlkit.caching.versions import MOST_DIGESTED_BYTES
 from dlkit.checks.fingerprints import fingerprint, measure_bytes
-from dlkit.checks.reader import Order, Reader
+from dlkit.checks.reader import READ_S, Order, Reader
 from dlkit.common.generators import all_generators, pinned
 from dlkit.common.notes import Place
 from dlkit.common.objects import is_library
@@ -20,9 +21,7 @@ from dlkit.common.setting import Setting
 from dlkit.diagnosis.stages import time_limited
 from dlkit.study.context import TrialContext
 
-LOOK_S = 0.3
-MOST_BYTES = 2**24  # of a value that is fingerprinted after every line
-MOST_ITEMS = 1000
+MOST_FOLLOWED_ITEMS = 1000  # of a list or a dict that is fingerprinted after every line
 _CONTAINERS = (torch.Tensor, np.ndarray, list, dict)
 
 
@@ -40,7 +39,7 @@ def find_edit(setting: Setting, context: TrialContext) -> Place | None:
 
     generators: list[Any] = list(all_generators(context.workload.spec.sample_makers).values())
     keys = iter([None]) if context.workload.is_stream else Order.of(loader).spread_keys()
-    for key in time_limited(keys, LOOK_S, context):
+    for key in time_limited(keys, READ_S, context):
         with suppress(Exception):  # some collate functions need a whole batch
             once = partial(read, key)
             if fingerprint(once()) != fingerprint(once()):
@@ -71,9 +70,9 @@ def _values_in(frame: FrameType) -> Iterator[tuple[object, Callable[[], Any]]]:
     variables = dict(frame.f_locals)
     for value in variables.values():
         small = isinstance(value, _CONTAINERS) and (
-            not isinstance(value, (list, dict)) or len(value) <= MOST_ITEMS
+            not isinstance(value, (list, dict)) or len(value) <= MOST_FOLLOWED_ITEMS
         )
-        if small and measure_bytes(value)[1] <= MOST_BYTES:
+        if small and measure_bytes(value)[1] <= MOST_DIGESTED_BYTES:
             yield id(value), partial(lambda kept: kept, value)
     if frame.f_code.co_name == "__getitem__" and frame.f_code.co_argcount == 2:
         owner, key = (variables.get(name) for name in frame.f_code.co_varnames[:2])

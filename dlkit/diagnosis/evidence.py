@@ -13,7 +13,7 @@ from dlkit.common.objects import caller_files
 from dlkit.common.setting import Setting
 from dlkit.diagnosis import batches, images, reads, remedies, stages
 from dlkit.diagnosis.examining import Examined, Request, examine
-from dlkit.diagnosis.finding import LEAST_GAIN, UNTRIED, Finding, Remedy
+from dlkit.diagnosis.finding import LISTED_GAIN, UNTRIED, Finding, Remedy
 from dlkit.diagnosis.worker_report import WorkerReport, report_on_worker
 from dlkit.lines.sources import notebook_cells
 from dlkit.process.machine import usable_cores
@@ -22,7 +22,7 @@ from dlkit.rehearsal.names import Change, Names
 from dlkit.rehearsal.rehearsal import Offer, Rehearsal
 from dlkit.study import probes
 from dlkit.study.context import TrialContext
-from dlkit.study.heat import Entrant, Heat
+from dlkit.study.heat import LEAST_ROUNDS, Entrant, Heat
 from dlkit.study.study import StoppedError, Study
 from dlkit.study.trial import worth_saying
 from dlkit.timing.metrics import Metrics
@@ -32,8 +32,8 @@ from dlkit.timing.window import WindowLimits
 
 T = TypeVar("T")
 
-LEAST_ROUNDS, MOST_ROUNDS = 2, 8  # of a remedy's race
-WINDOW_S, MOST_WINDOW_S, WINDOW_BATCHES = 0.6, 3.0, 6
+MOST_REMEDY_ROUNDS = 8
+REMEDY_WINDOW_S, LONGEST_WINDOW_S, WINDOW_BATCHES = 0.6, 3.0, 6
 LONGEST_EPOCH = 100_000
 LISTED_SAMPLER = 0.1  # of the loading
 FED = 0.3  # a loop that waits for less of its time than this shows the step's own
@@ -141,7 +141,7 @@ class Evidence:
     @property
     def waits(self) -> bool:
         """Whether faster loading could be worth a finding, beyond the plan so far."""
-        return self.headroom >= LEAST_GAIN * self.proposal.speedup.value
+        return self.headroom >= LISTED_GAIN * self.proposal.speedup.value
 
     @property
     def sample_bytes(self) -> float:
@@ -208,7 +208,7 @@ class Evidence:
     def gain(self, remedy: Remedy) -> Ratio:
         """Measure a remedy in turns with the loader as it is. NaN means that it could not be tried."""
         study = self.study.changed(remedy.prepare) if remedy.prepare else self.study
-        window_s = min(MOST_WINDOW_S, max(WINDOW_S, WINDOW_BATCHES * self.seconds("step")))
+        window_s = min(LONGEST_WINDOW_S, max(REMEDY_WINDOW_S, WINDOW_BATCHES * self.seconds("step")))
         heat = Heat(
             {"before": Entrant(self.study, self.setting), "after": Entrant(study, remedy.setting)},
             WindowLimits(min_s=window_s / 2, max_s=window_s, max_batches=study.plan.max_batches),
@@ -216,7 +216,7 @@ class Evidence:
 
         def undecided() -> list[str]:
             failed = any(not trial.metrics for name in heat.entrants for trial in heat.trials(name))
-            if failed or is_clear(heat.laps("before"), heat.laps("after"), LEAST_GAIN):
+            if failed or is_clear(heat.laps("before"), heat.laps("after"), LISTED_GAIN):
                 return []
             return list(heat.entrants)
 
@@ -226,7 +226,7 @@ class Evidence:
             lambda name: heat.add_trial(name).metrics is not None,
             undecided,
             least=least,
-            most=max(least, MOST_ROUNDS),
+            most=max(least, MOST_REMEDY_ROUNDS),
         )
         before, after = heat.laps("before"), heat.laps("after")
         if not (before and after):

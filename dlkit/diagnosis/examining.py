@@ -28,12 +28,12 @@ from dlkit.lines.doubts import Inspector
 from dlkit.lines.listing import Line, Row, rows_of
 from dlkit.lines.probing import CodeProbe, Making, Run, described, is_key
 from dlkit.lines.sources import Sources, statements_in
-from dlkit.lines.varying import describe
+from dlkit.lines.varying import mark_variation
 from dlkit.process import faults
 from dlkit.study.context import TrialContext
 from dlkit.study.warming import Later
 
-FOLLOW_S, PROBE_S, SKIM_S = 0.6, 0.6, 0.15
+FOLLOW_S, VARYING_S, SKIM_S = 0.6, 0.6, 0.15
 LEAST_PROBED, MOST_PROBED, MOST_SKIMMED = 3, 24, 500  # samples
 NEARLY_WHOLE = 0.75  # of a sample's time, much of the rest being the probe's own
 SLOW_STATEMENT = 0.1  # of a sample's time; skimming stops there
@@ -163,7 +163,7 @@ class _Examination:
         order = None if self._context.workload.is_stream else Order.of(self._loader)
         with self._probe.installed(functions, composes):
             keys = self._read_keys(order) if order else self._read_stream()
-        describe(self._rows, self._probe, self._inspector)
+        mark_variation(self._rows, self._probe, self._inspector)
         found.follows_the_loop = self._inspector.whole.follows_the_loop
         if order and len(keys) > 1 and all(map(is_key, keys)) and self._could_keep_more():
             found.repeats = self._repeats(keys, order.samples)
@@ -176,7 +176,7 @@ class _Examination:
     def _read_keys(self, order: Order) -> list[Any]:
         pool = order.keys if self._cache is None else self._cache.held_keys
         keys = [pool[place] for place in random.sample(range(len(pool)), min(len(pool), MOST_SKIMMED))]
-        for number, key in enumerate(within(PROBE_S, keys[:MOST_PROBED], LEAST_PROBED)):
+        for number, key in enumerate(within(VARYING_S, keys[:MOST_PROBED], LEAST_PROBED)):
             for seed in range(2):
                 with pinned(self._watch.found, 2 * number + seed), self._watch:
                     self._make(Making(number, seed), partial(self._reader.fetch, [key]))

@@ -14,11 +14,11 @@ from dlkit.timing.race import Ratio
 from dlkit.watching.card import NO_HEADROOM
 from dlkit.watching.whole import whole_gain
 
-LEAST_GAIN, LEAST_BOUND = 1.15, 1.3
+LISTED_GAIN, LISTED_BOUND = 1.15, 1.3
 HIGHEST_BOUND = 100  # above this, what is left of a batch is too little to have been timed well
 
 UNTRIED = Ratio(math.nan)
-COLUMNS = ["check", "evidence", "advice", "gain", "gain_low", "gain_high"]
+FINDING_COLUMNS = ["check", "evidence", "advice", "gain", "gain_low", "gain_high"]
 
 
 class Remedy(NamedTuple):
@@ -86,7 +86,8 @@ class Finding:
 
     def row(self) -> dict[str, object]:
         advice = "\n\n".join(filter(None, [f"{self.advice} {self.worth}".strip(), self.code]))
-        return dict(zip(COLUMNS, (self.check, self.evidence, advice, *astuple(self.speedup)), strict=True))
+        values = (self.check, self.evidence, advice, *astuple(self.speedup))
+        return dict(zip(FINDING_COLUMNS, values, strict=True))
 
 
 def smaller_whole_gain(gain: float, loop_share: float | None) -> float | None:

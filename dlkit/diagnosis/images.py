@@ -16,11 +16,11 @@ from unittest.mock import patch
 from PIL import Image, ImageFile
 
 from dlkit.checks.fingerprints import tensors_in
+from dlkit.checks.reader import READ_S
 from dlkit.common.setting import Setting
 from dlkit.diagnosis.stages import staged_batches, time_limited
 from dlkit.study.context import TrialContext, call_both
 
-LOOK_S = 0.4
 MOST_LOOKS = 24
 _DECODES = re.compile("read|decode|load")
 _SHRINKS = re.compile("resiz|rescale|interpolate|warp|zoom", re.IGNORECASE)
@@ -78,7 +78,7 @@ def measure_decoding(setting: Setting, context: TrialContext) -> Decoding | None
         if cv2 := sys.modules.get("cv2"):
             for name in ("imread", "imdecode"):
                 undo.enter_context(patch.object(cv2, name, _in_python(getattr(cv2, name))))
-        for batch in islice(time_limited(staged_batches(loader, run), LOOK_S, context), MOST_LOOKS):
+        for batch in islice(time_limited(staged_batches(loader, run), READ_S, context), MOST_LOOKS):
             found += filter(None, [_judge(seen[-1], batch)])
             seen.append(_Seen())
     if 2 * len(found) < len(seen) - 1 or not found:

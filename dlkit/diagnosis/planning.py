@@ -12,7 +12,7 @@ from dlkit.diagnosis import remedies
 from dlkit.diagnosis.costliest import HEADROOM, waste_in
 from dlkit.diagnosis.evidence import Evidence, Proposal
 from dlkit.diagnosis.examining import Repeats
-from dlkit.diagnosis.finding import LEAST_GAIN, Finding
+from dlkit.diagnosis.finding import LISTED_GAIN, Finding
 from dlkit.rehearsal.judging import Objection, restarts
 from dlkit.rehearsal.names import Change
 from dlkit.rehearsal.rehearsal import Offer
@@ -118,7 +118,7 @@ def _tried(seen: Evidence, change: Change) -> Attempt | None:
     if not (offer := _passed(seen, change)):
         return None
     speedup = seen.gain_of(offer)
-    return Attempt(offer, speedup) if speedup.value >= LEAST_GAIN else None
+    return Attempt(offer, speedup) if speedup.value >= LISTED_GAIN else None
 
 
 def _passed(seen: Evidence, change: Change) -> Offer | None:
@@ -135,7 +135,7 @@ def _with_settings(seen: Evidence, change: Change) -> Attempt | None:
         return None
     chosen = _tuned(seen, offer)
     if chosen and not offer:
-        enough = chosen.offer and chosen.decision.speedup.value >= LEAST_GAIN
+        enough = chosen.offer and chosen.decision.speedup.value >= LISTED_GAIN
         return Attempt(chosen.offer, chosen.decision.speedup, chosen) if chosen.offer and enough else None
     if chosen and (found := _tried(seen, replace(change, setting=chosen.after.setting))):
         return replace(found, settings=chosen)

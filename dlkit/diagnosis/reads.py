@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 from torch.utils.data import Subset
 
-from dlkit.checks.reader import MOST_KEYS, Read, Reader, spread
+from dlkit.checks.reader import MOST_KEYS, READ_S, Read, Reader, spread
 from dlkit.common.objects import walk
 from dlkit.common.scrubbing import scrubbed
 from dlkit.common.setting import Setting
@@ -26,7 +26,6 @@ from dlkit.timing.counting import length_of
 SCAN_S = 2.0
 OUTLIER = 10  # times the median sample
 OUTLIER_S = 0.004  # and at least this much longer, which the scheduler alone does not repeat
-READ_S = 0.3  # in the order of storage, and singly from a dataset that fetches in bulk
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pandas as pd
 from dlkit.common.cards import Card, ShownAsCard
 from dlkit.common.progress import in_notebook, show
 from dlkit.diagnosis import finding
-from dlkit.diagnosis.card import Found, card_of, chart_of
+from dlkit.diagnosis.card import Found, diagnosis_card, diagnosis_chart
 from dlkit.lines import listing
 from dlkit.lines.calls import Hotspot
 from dlkit.rehearsal.names import Change, Names
@@ -39,13 +39,13 @@ class Diagnosis(ShownAsCard):
         table = pd.DataFrame(found.stages)
         self.stages = table.assign(share=table["effective_s"] / (table["effective_s"].sum() or 1))
         self.stages.attrs["batch_s"] = found.metrics and found.metrics.batch_s
-        lines = pd.DataFrame(map(vars, found.examined.lines), columns=listing.COLUMNS)
+        lines = pd.DataFrame(map(vars, found.examined.lines), columns=listing.LINE_COLUMNS)
         self.lines = lines.astype(dict.fromkeys(("seconds", "share", "bytes"), float))
         hotspots = sorted(found.examined.hotspots, key=lambda each: (-each.own_s, -each.total_s))
         self.hotspots = pd.DataFrame(
             hotspots[:KEPT_HOTSPOTS], columns=[each.name for each in fields(Hotspot)]
         )
-        findings = pd.DataFrame([each.row() for each in found.in_order], columns=finding.COLUMNS)
+        findings = pd.DataFrame([each.row() for each in found.in_order], columns=finding.FINDING_COLUMNS)
         self.findings = findings.astype(dict.fromkeys(("gain", "gain_low", "gain_high"), float))
 
     def loader(self) -> Any:
@@ -53,9 +53,9 @@ class Diagnosis(ShownAsCard):
         return self._code.make(self._spec)
 
     def _repr_card_(self) -> Card:
-        return card_of(self._found)
+        return diagnosis_card(self._found)
 
     def _ipython_display_(self) -> None:
         show({"text/plain": repr(self), "text/html": self._repr_html_()})
-        if in_notebook() and (chart := chart_of(self._found)):
+        if in_notebook() and (chart := diagnosis_chart(self._found)):
             chart.draw().show_in_notebook()

@@ -18,7 +18,7 @@ from dlkit.rehearsal.rehearsal import CLONING
 PADDED, UNTRIED_PADDED = 0.25, 0.4  # shares of a batch
 MANY_TENSORS, SMALL_BYTES = 24, 2**16
 OVERSIZED, OVERSIZED_BYTES, LASTING_BYTES = 2, 2**20, 2**25
-COSTLY = 0.25  # of a batch's time
+COSTLY_HANDOVER = 0.25  # of a batch's time
 MOST_MEASURING_S = 2  # for the code that finds every sample's length, which each trial runs
 
 
@@ -90,7 +90,7 @@ def oversized_storage(seen: Evidence) -> Iterator[Finding]:
     # Memory that lasts is copied once a worker, so it wastes RAM even where it costs little time.
     wastes_memory = found.lasting and found.storage_bytes >= LASTING_BYTES
     # Cloning may gain nothing where making the large tensor grows the worker's heap, but the cause stands.
-    wastes_time = needless * seen.seconds("handover") >= COSTLY * seen.metrics.batch_s
+    wastes_time = needless * seen.seconds("handover") >= COSTLY_HANDOVER * seen.metrics.batch_s
     advice = "Clone each view before it leaves the worker."
     if not found.lasting:
         advice += " Better still, cut out the part before the large tensor is made."

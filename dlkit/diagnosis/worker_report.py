@@ -18,7 +18,7 @@ from dlkit.common.objects import walk
 from dlkit.process import workers
 
 GROW_S = 0.25  # for each of two periods of reading
-WARM_S, WARM_READS = 0.15, 500  # a fast reader would otherwise copy every page while it warms up
+SETTLING_S, SETTLING_READS = 0.15, 500  # a fast reader would otherwise copy every page while it warms up
 LONG = 100_000  # items
 BUSY_SHARE = 0.15  # of the busiest thread's CPU time
 
@@ -44,7 +44,7 @@ def report_on_worker(keys: list[Any], batched: bool, dataset: Any) -> WorkerRepo
     containers = _containers(dataset)
     gc.freeze()  # one full collection copies pages too, but only once
     _private_bytes()
-    _read_for(islice(samples, WARM_READS), WARM_S)
+    _read_for(islice(samples, SETTLING_READS), SETTLING_S)
     sizes, reads = [_private_bytes()], 0
     for _ in range(2):
         reads += _read_for(samples, GROW_S)

@@ -41,7 +41,7 @@ from dlkit.lines.effects import (
 )
 from dlkit.lines.sources import Sources, nodes_in
 
-DEPTH = 5  # of libraries' objects, inside which the user's code is looked for
+LIBRARY_DEPTH = 5  # of libraries' objects, inside which the user's code is looked for
 STATE_ELEMENTS = 64  # a shared tensor this small holds state that the loop sets, and not data
 
 _RANDOM_MODULES = {"random", "numpy.random", "secrets", "uuid"}
@@ -61,7 +61,7 @@ class Inspector:
     def of_values(self, values: Iterable[Any], reach: Reach | None = None) -> Reach:
         found = reach or Reach()
         for value in values:
-            self._value(value, None, None, found, DEPTH, opening=False)
+            self._value(value, None, None, found, LIBRARY_DEPTH, opening=False)
         return found
 
     def of_nodes(self, nodes: Iterable[ast.AST], scope: Scope, reach: Reach | None = None) -> Reach:
@@ -128,12 +128,12 @@ class Inspector:
                 and value is not scope.owner
                 and not is_users_function(found)
             ):
-                self._value(value, None, top, reach, DEPTH, opening=opening)
+                self._value(value, None, top, reach, LIBRARY_DEPTH, opening=opening)
             holder, value = holder if isinstance(value, super) else value, found
         if value is scope.owner and not names:
             self._read_all(value, top, reach)
         elif value is not UNKNOWN:
-            self._value(value, holder if names else None, top, reach, DEPTH, opening=opening)
+            self._value(value, holder if names else None, top, reach, LIBRARY_DEPTH, opening=opening)
         return [] if isinstance(node, ast.Name) else [node]
 
     def _other_class(self, kind: type, name: str, reach: Reach) -> None:
@@ -174,10 +174,10 @@ class Inspector:
         if (key := (id(value), id(holder), opening)) in reach.seen:
             return
         reach.seen.add(key)
-        reach.draws |= depth == DEPTH and _is_random(value)
+        reach.draws |= depth == LIBRARY_DEPTH and _is_random(value)
         if _is_shared_state(value):
             reach.add_doubt("it reads memory that other processes can change")
-        if depth == DEPTH and isinstance(value, logging.Logger):
+        if depth == LIBRARY_DEPTH and isinstance(value, logging.Logger):
             reach.add_doubt("it writes to a log")
         parts: Iterable[tuple[Any, Any]] = ()
         if isinstance(value, FunctionType):
@@ -204,7 +204,7 @@ class Inspector:
             parts = [(each, value) for each in methods if each is not UNKNOWN]
             if not is_users(value):  # a dataset in a library's wrapper is as near as the wrapper
                 parts = [(each, None) for each in fields_of(value).values()]
-                depth = DEPTH - 1 if isinstance(value, Dataset) else depth - 1
+                depth = LIBRARY_DEPTH - 1 if isinstance(value, Dataset) else depth - 1
         for part, owner in parts:
             self._value(part, owner, top, reach, depth, opening=opening)
 
@@ -215,7 +215,7 @@ class Inspector:
             if owner is not None and not isinstance(owner, (ModuleType, type)):  # it may use any attribute
                 self._read_all(owner, top, reach)
                 for each in fields_of(owner).values():
-                    self._value(each, None, top, reach, DEPTH - 1, opening=opening)
+                    self._value(each, None, top, reach, LIBRARY_DEPTH - 1, opening=opening)
         elif source := self._sources.of(function.__code__):
             scope = Scope(source, function, owner if source.self_name else None)
             for statement in source.body:

@@ -13,7 +13,7 @@ from dlkit.lines.sources import Source, Sources
 
 SOURCE_WIDTH, STEP_WIDTH = 200, 50  # characters
 _CALLS_FORWARD = "torch.nn.modules.module"  # its frames say nothing of which module is called
-COLUMNS = ["stage", "where", "source", "seconds", "share", "bytes", "varies"]
+LINE_COLUMNS = ["stage", "where", "source", "seconds", "share", "bytes", "varies"]
 
 
 class Callee(NamedTuple):

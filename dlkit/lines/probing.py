@@ -27,7 +27,7 @@ from dlkit.lines.effects import Scope
 from dlkit.lines.sources import COMPREHENSIONS, SCOPES, Source, names_read, nodes_in
 
 MOST_RUNS = 40  # of one piece in one read
-MOST_BYTES = 2**30  # of a value
+MOST_PICKLED_BYTES = 2**30  # of a value
 DIGESTED = 8192  # bytes of each array
 MOST_PICKLING_S, MOST_PAUSED_S = 0.3, 4.0  # for one value, and for all that the probe does
 OPAQUE = -1  # the digest of what cannot be pickled
@@ -287,11 +287,11 @@ def is_key(value: Any) -> bool:
 
 class _Strict(Freezer):
     def __init__(self) -> None:
-        super().__init__(MOST_BYTES)
+        super().__init__(MOST_PICKLED_BYTES)
         self.started = time.perf_counter()
 
     def reducer_override(self, obj: Any) -> Any:
-        if time.perf_counter() - self.started > MOST_PICKLING_S or self.pickled.tell() > MOST_BYTES:
+        if time.perf_counter() - self.started > MOST_PICKLING_S or self.pickled.tell() > MOST_PICKLED_BYTES:
             raise TimeoutError
         if isinstance(obj, (*GENERATOR_TYPES, Iterator)) or (
             isinstance(obj, ImageFile.ImageFile) and obj.tile

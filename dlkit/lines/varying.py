@@ -25,7 +25,7 @@ from dlkit.lines.sources import (
 COLLATED = 2  # samples in each batch that the probe makes
 
 
-def describe(rows: Sequence[Row], probe: CodeProbe, inspector: Inspector) -> None:
+def mark_variation(rows: Sequence[Row], probe: CodeProbe, inspector: Inspector) -> None:
     """Fill in each row's `varies`, `doubt` and `bytes`."""
     random = {
         each: _random_statements(each, probe, inspector) for each in {row.source for row in rows} if each

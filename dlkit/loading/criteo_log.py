@@ -22,7 +22,7 @@ from dlkit.common.writing import replacing
 from dlkit.loading.criteo_file import CATEGORICAL_FEATURES, NUMERICAL_FEATURES
 
 FIRST_CATEGORY = 1 + NUMERICAL_FEATURES
-FIELDS = FIRST_CATEGORY + CATEGORICAL_FEATURES
+LOG_FIELDS = FIRST_CATEGORY + CATEGORICAL_FEATURES
 CHUNK_ROWS = 4096
 # The lowest count whose ln(x + 3) is finite.
 LOWEST_COUNT = -2
@@ -30,7 +30,7 @@ LOWEST_COUNT = -2
 LONGEST_LINE = 4096
 GZIP_MAGIC = b"\x1f\x8b"
 LABELS, ROW_NAMES = {"label", "click", "clicked", "target", "y"}, {"id", "", "index", "unnamed: 0"}
-FORMAT = "A row is a label, 13 whole counts and 26 hexadecimal categories, separated by tabs or commas"
+ROW_IN_WORDS = "A row is a label, 13 whole counts and 26 hexadecimal categories, separated by tabs or commas"
 
 Row = tuple[int, list[float], bytes]
 
@@ -84,7 +84,7 @@ def _convert(log: Path, output: BinaryIO) -> int:
 
 
 def _pack(labels: tuple[int, ...], counts: npt.NDArray[np.float64], categories: bytes) -> bytes:
-    words = np.empty((len(labels), FIELDS), np.int32)
+    words = np.empty((len(labels), LOG_FIELDS), np.int32)
     words[:, 0] = labels
     words[:, 1:FIRST_CATEGORY].view(np.float32)[:] = np.log(np.maximum(counts, LOWEST_COUNT) + 3)
     words[:, FIRST_CATEGORY:] = np.frombuffer(categories, ">i4").reshape(len(labels), -1)
@@ -107,10 +107,10 @@ def _rows(text: io.TextIOBase, name: str) -> Iterator[Row]:
                 if not separator:
                     separator = separator_in(line)
                     header, order = _header(first := _split(line, separator))
-                    closed = not header and len(first) == FIELDS + 1 and not first[-1]
-                    order = list(range(FIELDS)) if closed else order
+                    closed = not header and len(first) == LOG_FIELDS + 1 and not first[-1]
+                    order = list(range(LOG_FIELDS)) if closed else order
                 if (fields := _split(line, separator)) != header:
-                    width = FIELDS + 1 if closed and not fields[-1] else FIELDS
+                    width = LOG_FIELDS + 1 if closed and not fields[-1] else LOG_FIELDS
                     _require(len(header) or width, fields)
                     yield _parse([fields[place] for place in order] if order else fields)
                     started = True
@@ -118,7 +118,7 @@ def _rows(text: io.TextIOBase, name: str) -> Iterator[Row]:
                 remedy = (
                     "Correct or remove the line" if started else "Check that this is a Criteo log with labels"
                 )
-                raise ValueError(f"Line {number:,} of {name!r}: {error}. {remedy}. {FORMAT}.") from None
+                raise ValueError(f"Line {number:,} of {name!r}: {error}. {remedy}. {ROW_IN_WORDS}.") from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{name!r} is damaged after line {number:,}: {error}. Download it again.") from None
 
@@ -143,7 +143,7 @@ def _split(line: str, separator: str) -> list[str]:
 def _header(fields: list[str]) -> tuple[list[str], list[int]]:
     """Return the fields if they are names, with the position of each stored value in a row."""
     names = [field.strip().lower() for field in fields]
-    if len(names) < FIELDS - 1 or not all(
+    if len(names) < LOG_FIELDS - 1 or not all(
         re.fullmatch(r"[a-z_].*|", each) for each in names[:FIRST_CATEGORY]
     ):
         return [], []
@@ -151,7 +151,7 @@ def _header(fields: list[str]) -> tuple[list[str], list[int]]:
     if label is None:
         raise ValueError("the header has no column named label")
     order = [label, *(place for place, each in enumerate(names) if place != label and each not in ROW_NAMES)]
-    _require(FIELDS, [fields[place] for place in order])
+    _require(LOG_FIELDS, [fields[place] for place in order])
     usual = [*(f"i{count}" for count in range(1, 14)), *(f"c{category}" for category in range(1, 27))]
     return fields, [label, *map(names.index, usual)] if set(usual) <= set(names) else order
 

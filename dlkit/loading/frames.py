@@ -14,7 +14,7 @@ from pandas.api import types
 from dlkit.loading.table import Table
 
 NAMED = 6  # columns in one message
-_TRUTH = {"true": 1, "false": 0}  # as a partitioned Parquet folder writes them
+_TRUTH_AS_NUMBER = {"true": 1, "false": 0}  # as a partitioned Parquet folder writes them
 
 
 def as_table(frame: pd.DataFrame, name: str, target: object) -> Table:
@@ -99,7 +99,7 @@ def _numbers(column: "pd.Series[Any]") -> tuple["pd.Series[Any]", str]:
     values = pd.Series(np.nan, column.index)
     if column.dtype.kind in "OSU":
         cells = column.astype(object).map(
-            lambda cell: _TRUTH.get(cell, cell) if types.is_scalar(cell) else "", na_action="ignore"
+            lambda cell: _TRUTH_AS_NUMBER.get(cell, cell) if types.is_scalar(cell) else "", na_action="ignore"
         )
         values = pd.to_numeric(cells, errors="coerce")
     strays = np.flatnonzero(values.isna().to_numpy() & column.notna().to_numpy())

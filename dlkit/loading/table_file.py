@@ -15,8 +15,8 @@ import pandas as pd
 
 from dlkit.loading.frames import find_target
 
-HEAD_BYTES, HEAD_LINES = 2**18, 20  # the layout is told from at least this much
-SEPARATORS = "\t;|, "  # a comma comes late, since rows of decimal commas also split evenly at it
+PREVIEW_BYTES, PREVIEW_LINES = 2**18, 20  # the layout is told from at least this much
+TABLE_SEPARATORS = "\t;|, "  # a comma comes late, since rows of decimal commas also split evenly at it
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
 _POINT_THOUSANDS = r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"
@@ -64,7 +64,7 @@ def read_csv(path: Path, target: object) -> pd.DataFrame:
 
 
 def _read(file: TextIO, name: str, target: object) -> pd.DataFrame:
-    layout = _layout([*file.readlines(HEAD_BYTES), *islice(file, HEAD_LINES)], name, target)
+    layout = _layout([*file.readlines(PREVIEW_BYTES), *islice(file, PREVIEW_LINES)], name, target)
     place = find_target(layout.names, name, target)
     file.seek(0)
     missing: dict[Any, Any] = {at: [""] if at == place else _MISSING for at in range(len(layout.names))}
@@ -121,7 +121,7 @@ def _refuse_points(frame: pd.DataFrame, names: list[Any], name: str) -> None:
 
 def _layout(lines: list[str], name: str, target: object) -> _Layout:
     lines = _without_comments(lines)
-    separator = max(SEPARATORS, key=lambda each: _splits_evenly(lines, each))
+    separator = max(TABLE_SEPARATORS, key=lambda each: _splits_evenly(lines, each))
     if not (rows := _rows(lines, separator)):
         raise ValueError(f"{name!r} is empty. It needs a row of column names, and a row for each sample.")
     width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]

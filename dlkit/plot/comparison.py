@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from dlkit.common.words import duration, number
 from dlkit.plot import theme
 from dlkit.plot.figure import Figure
-from dlkit.results.comparison import COLUMNS, completed, conclusion, is_comparison
+from dlkit.results.comparison import COMPARISON_COLUMNS, completed, conclusion, is_comparison
 from dlkit.timing.race import SURE
 
 TITLE = "Speedup"
@@ -77,8 +77,8 @@ def speedup(comparison: pd.DataFrame) -> go.Figure:
 
 def _shape(comparison: pd.DataFrame) -> pd.DataFrame:
     """The measured columns, with each row's point in words and whether the row is at fault."""
-    axes = [name for name in comparison.columns if name not in COLUMNS]
-    rows = comparison[list(COLUMNS)].copy()
+    axes = [name for name in comparison.columns if name not in COMPARISON_COLUMNS]
+    rows = comparison[list(COMPARISON_COLUMNS)].copy()
     rows["point"] = [
         ", ".join(f"{axis}={comparison[axis].iloc[place]}" for axis in axes) for place in range(len(rows))
     ]

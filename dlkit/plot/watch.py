@@ -19,10 +19,10 @@ from dlkit.watching.watch import Watch
 from dlkit.watching.whole import Span, epochs_of
 
 _TITLE = "Wait and step over time"
-_MOST_POINTS = 1000
+_MOST_SPANS = 1000
 _MOST_EPOCHS = 60
 _HEADROOM = 1.3  # the axis reaches this far above the batches that did not stall
-_MARKS = {
+_STALL_MARKS = {
     "data": ("Data stall", theme.FAILED, "circle"),
     "restart": ("Slow start", theme.BEST, "diamond"),
     "loop": ("Loop stall", theme.SCALE[0], "square"),
@@ -122,7 +122,7 @@ def _spans(record: Record) -> Rows:
     rows = history.rows
     size = math.lcm(record.workers or 1, accumulation(history.recent["step"]))
     size = size if len(rows) >= 8 * size else 1
-    return merged(as_spans(rows), size * math.ceil(len(rows) / size / _MOST_POINTS))
+    return merged(as_spans(rows), size * math.ceil(len(rows) / size / _MOST_SPANS))
 
 
 def _mark_epochs(figure: go.Figure, spans: Rows) -> None:
@@ -136,7 +136,7 @@ def _mark_epochs(figure: go.Figure, spans: Rows) -> None:
 
 
 def _mark_stalls(figure: go.Figure, stalls: Sequence[tuple[Stall, str]]) -> None:
-    for cause, (label, color, symbol) in _MARKS.items():
+    for cause, (label, color, symbol) in _STALL_MARKS.items():
         if own := [(stall, loader) for stall, loader in stalls if stall.cause == cause]:
             figure.add_scatter(
                 x=[stall.time_s for stall, _ in own],

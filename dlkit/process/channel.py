@@ -9,6 +9,7 @@ from typing import Any
 
 import cloudpickle
 
+TICK_S = 0.05  # between looks at whatever a process is waiting for
 CLOSED = object()
 _HEADER = 8
 

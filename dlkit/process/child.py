@@ -16,13 +16,12 @@ from typing import Any, NoReturn
 
 from dlkit.common import internals
 from dlkit.process import faults
-from dlkit.process.channel import CLOSED, Channel
+from dlkit.process.channel import CLOSED, TICK_S, Channel
 from dlkit.process.defaults import ProcessDefaults, state_restored
 from dlkit.process.job import Heartbeat, JobContext
 from dlkit.process.scratch import TEMPORARY
 from dlkit.process.tree import ProcessTree
 
-HEARTBEAT_S = 0.05
 CONTEXT_FILE = "context"
 
 MakeContext = Callable[..., JobContext]  # takes JobContext's keywords
@@ -90,7 +89,7 @@ def _listen_and_report(
     channel: Channel, requests: "queue.SimpleQueue[Any]", running: list[JobContext]
 ) -> None:
     sent = None
-    while (message := channel.receive(HEARTBEAT_S)) is not CLOSED:
+    while (message := channel.receive(TICK_S)) is not CLOSED:
         if message is not None:
             requests.put(message)
             sent = None

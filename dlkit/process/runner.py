@@ -20,13 +20,13 @@ from dlkit.common import internals
 from dlkit.common.notes import WATCH_LOOP, Failure, JobError
 from dlkit.common.setting import default_start_method
 from dlkit.process import faults, launch, transport
-from dlkit.process.channel import CLOSED
+from dlkit.process.channel import CLOSED, TICK_S
 from dlkit.process.child import CONTEXT_FILE
 from dlkit.process.defaults import ProcessDefaults
 from dlkit.process.job import JobContext
 from dlkit.process.scratch import Scratch, no_room_in
 from dlkit.process.sharing import SharedState
-from dlkit.process.supervision import TICK_S, Meter, Outcome, Rules, supervise
+from dlkit.process.supervision import Meter, Outcome, Rules, supervise
 from dlkit.process.transport import write_copy
 from dlkit.process.tree import ProcessTree
 

@@ -12,7 +12,7 @@ import psutil
 from dlkit.common.notes import Failure, Note
 from dlkit.common.words import duration, plural, size
 from dlkit.process import faults, machine
-from dlkit.process.channel import CLOSED
+from dlkit.process.channel import CLOSED, TICK_S
 from dlkit.process.job import Heartbeat
 from dlkit.process.launch import Child
 from dlkit.process.scratch import Scratch
@@ -25,7 +25,6 @@ SHORTEST_SPAN_S = 0.25  # CPU time is counted in ticks too coarse for a shorter 
 
 T = TypeVar("T")
 
-TICK_S = 0.05
 BETWEEN_SCANS_S = 0.25  # between looks for new workers
 BOOT_S = 90  # allowed on top of stall_s for starting Python and unpickling, while they use the CPU
 ACTIVE_S = 0.02  # of CPU time in a scan

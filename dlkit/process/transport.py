@@ -26,13 +26,13 @@ from dlkit.common.notes import Failure, Note
 from dlkit.common.objects import walk
 from dlkit.common.words import duration, size
 from dlkit.process import machine
+from dlkit.process.channel import TICK_S
 
 ALIGNED_BYTES = 64 * 2**20  # smaller storages are copied once more, to be aligned and resizable
 _BACKEND_PARTS = ("matmul", "conv", "rnn")  # of a backend
 
 COPY_SHARE = 0.8  # of the free RAM that the children's copies may take
 PIECE = 64 * 2**20
-TICK_S = 0.05
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -23,7 +23,7 @@ from dlkit.spec.loader import LoaderSpec
 from dlkit.study.workload import Workload
 from dlkit.watching.watch import Watch
 
-WIDTH = 72
+LINE_WIDTH = 72
 _TRAINER_OPTIONS = ("num_workers", "pin_memory", "prefetch_factor", "persistent_workers")
 
 
@@ -226,7 +226,9 @@ _FOR_TENSORS = ("dataset", "batch_size", "shuffle", "drop_last", "generator")
 def call_text(head: str, parts: list[str]) -> str:
     """Write a call on one line, or with an argument a line if that is too long."""
     line = f"{head}({', '.join(parts)})"
-    return line if len(line) <= WIDTH else "\n".join([f"{head}(", *(f"    {part}," for part in parts), ")"])
+    if len(line) <= LINE_WIDTH:
+        return line
+    return "\n".join([f"{head}(", *(f"    {part}," for part in parts), ")"])
 
 
 def _global_name(value: Any) -> str:

@@ -43,7 +43,7 @@ DTYPES = {
 }
 
 # The columns that format 2 added, with their values in older results.
-ADDED = {"samples_per_s_error": math.nan, "ranks": 1}
+FORMAT_1_DEFAULTS = {"samples_per_s_error": math.nan, "ranks": 1}
 
 STATUSES = ("ok", "skipped", "error", "crashed", "timeout", "wrong_data")
 
@@ -62,7 +62,7 @@ MEASURES = (
 
 def to_frame(rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
     """Build a results frame, with the same columns and dtypes whatever the rows hold."""
-    return pd.DataFrame([ADDED | dict(row) for row in rows], columns=list(DTYPES)).astype(DTYPES)
+    return pd.DataFrame([FORMAT_1_DEFAULTS | dict(row) for row in rows], columns=list(DTYPES)).astype(DTYPES)
 
 
 def blames_data(results: pd.DataFrame) -> "pd.Series[bool]":
@@ -76,14 +76,16 @@ def checked(results: object) -> pd.DataFrame:
         raise TypeError(
             f"Expected the frame that sweep() or load_results() returns, not a {type(results).__name__}."
         )
-    if missing := [name for name in DTYPES if name not in results.columns and name not in ADDED]:
+    if missing := [name for name in DTYPES if name not in results.columns and name not in FORMAT_1_DEFAULTS]:
         raise ValueError(
             f"This frame lacks the results columns {', '.join(missing)}. Pass the frame that sweep() or "
             "load_results() returns, not a summary, a comparison or a selection of columns."
         )
     if unknown := [status for status in results["status"].unique() if str(status) not in STATUSES]:
         raise ValueError(f"{unknown[0]!r} is not a status; the statuses are {', '.join(STATUSES)}.")
-    added = {name: results[name].fillna(old) if name in results else old for name, old in ADDED.items()}
+    added = {
+        name: results[name].fillna(old) if name in results else old for name, old in FORMAT_1_DEFAULTS.items()
+    }
     rows = results.assign(**added).astype(DTYPES)
     # An older version's file or the user's own edit may hold what a new note never does.
     private = {note: clean for note in rows["note"].dropna().unique() if (clean := scrubbed(note)) != note}

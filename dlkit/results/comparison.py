@@ -15,7 +15,7 @@ MEASURED = {
     "note": "object",
     "times": "object",
 }
-COLUMNS = ("candidate", *MEASURED, "same_output")
+COMPARISON_COLUMNS = ("candidate", *MEASURED, "same_output")
 MOST_NAMED = 3  # candidates in the sentence
 
 
@@ -25,7 +25,7 @@ def is_comparison(given: object) -> bool:
 
 def completed(comparison: pd.DataFrame) -> pd.DataFrame:
     """Give back the columns that a selection has left out. The verdict follows from those that are there."""
-    lacking = [name for name in COLUMNS if name not in comparison]
+    lacking = [name for name in COMPARISON_COLUMNS if name not in comparison]
     rows = comparison.reindex(columns=[*comparison.columns, *lacking]).reset_index(drop=True)
     low, high = (rows[name].fillna(rows["speedup"]) for name in ("speedup_low", "speedup_high"))
     if "verdict" in lacking:

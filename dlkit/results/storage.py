@@ -16,7 +16,7 @@ import pandas as pd
 from dlkit.common.arguments import existing
 from dlkit.common.words import separator_in
 from dlkit.common.writing import replacing
-from dlkit.results.columns import ADDED, DTYPES, STATUSES, checked, to_frame
+from dlkit.results.columns import DTYPES, FORMAT_1_DEFAULTS, STATUSES, checked, to_frame
 
 FORMAT = 2
 _HEAD_BYTES = 2**16
@@ -118,7 +118,7 @@ def _load(path: Path) -> pd.DataFrame:
                 "Update dlkit from where you installed it."
             )
         if not (cells[_FORMAT_COLUMN].str.strip().str[:1] == str(FORMAT)).any():  # format 1
-            older = {name: "" if pd.isna(value) else str(value) for name, value in ADDED.items()}
+            older = {name: "" if pd.isna(value) else str(value) for name, value in FORMAT_1_DEFAULTS.items()}
             cells = cells.assign(**{name: cells.get(name, text) for name, text in older.items()})
     if missing := [name for name in _COLUMNS if name not in cells]:
         raise ValueError(

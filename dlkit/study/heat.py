@@ -9,6 +9,8 @@ from dlkit.study.trial import Trial
 from dlkit.timing.race import Lap
 from dlkit.timing.window import WindowLimits
 
+LEAST_ROUNDS = 2  # before a race may end
+
 
 class Entrant(NamedTuple):
     """Entrants with the same data share a study, and so its probes."""

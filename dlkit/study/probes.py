@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader, Subset, get_worker_info
 
 from dlkit.checks.fingerprints import measure_bytes
-from dlkit.checks.reader import Order, Reader
-from dlkit.checks.readings import RAISED, READ_S, Reading, read_keys, read_pass, read_stream
+from dlkit.checks.reader import READ_S, Order, Reader
+from dlkit.checks.readings import RAISED, Reading, read_keys, read_pass, read_stream
 from dlkit.common.notes import JobError
 from dlkit.common.setting import Setting
 from dlkit.process.launch import shared_offsets

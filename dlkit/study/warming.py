@@ -15,7 +15,7 @@ import numpy as np
 from dlkit.caching import store
 from dlkit.caching.datasets import Wrapper
 from dlkit.caching.entries import Entries
-from dlkit.caching.stacked import Stacked, rows_of
+from dlkit.caching.stacked import Stacked, rows_behind
 from dlkit.checks.reader import Order, Reader, within
 from dlkit.common.notes import Note
 from dlkit.common.objects import is_users, walk
@@ -24,7 +24,7 @@ from dlkit.study.context import Prepare, TrialContext
 
 T = TypeVar("T")
 
-WARM_S, LEAST_KEYS, MOST_KEYS = 0.2, 3, 4096
+FILL_S, LEAST_FILLED, MOST_FILLED = 0.2, 3, 4096
 GOLDEN = 0.6180339887  # its multiples spread evenly, whatever the batch size
 
 
@@ -52,7 +52,7 @@ def fill_cache(context: TrialContext, *, is_users_own: bool = False) -> None:
     )
     reader, keys = Reader(spec.dataset, spec.is_batched, context.advance), list[Any]()
     with nullcontext() if is_users_own else _left_unopened(spec.dataset):
-        for key in within(WARM_S, islice(order.spread_keys(), MOST_KEYS), LEAST_KEYS):
+        for key in within(FILL_S, islice(order.spread_keys(), MOST_FILLED), LEAST_FILLED):
             reader.fetch([key])
             keys.append(key)
             if any(each.used > each.limit / 2 for each in store.budgets()):
@@ -66,7 +66,7 @@ def fill_cache(context: TrialContext, *, is_users_own: bool = False) -> None:
     held = "full" if share == 1 else f"holding the {share:.0%} of the samples that fit"
     context.notes.append(Note("cache_full", f"Timed as an epoch after the first, with the cache {held}."))
     if isinstance(spec.dataset, Stacked):  # it gathers ahead, so it has to know
-        rows_of(spec.dataset).stand_ins = np.array(keys)
+        rows_behind(spec.dataset).stand_ins = np.array(keys)
         # Later epochs recycle their batches' memory, which is slow to write for the first time.
         _held = [reader.fetch(range(order.batch_size)) for _ in range(MAX_BUFFERS)]
     else:
@@ -80,7 +80,7 @@ def _share_that_fits(reader: Reader, keys: Sequence[Any], samples: int) -> float
     share = min((each.limit * len(keys) / (samples * size) for each, size in used.items()), default=0.0)
     if 0 < share < 1 and all(type(key) is int for key in keys):
         with suppress(LookupError):
-            for key in keys[:LEAST_KEYS]:
+            for key in keys[:LEAST_FILLED]:
                 reader.fetch([key ^ 1])
             if all(each.used == size < each.limit / 2 for each, size in used.items()):
                 return 1.0

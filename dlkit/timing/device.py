@@ -17,7 +17,7 @@ MS = 10**6
 TIMED_DEVICES = ("cuda", "xpu")  # MPS waits for the device when an event is read
 # Windows' display driver holds commands back in batches. A query sends them on without waiting.
 BATCHES_COMMANDS = sys.platform == "win32"
-AHEAD = 2  # steps that a trial may queue; one more would only make its end wait longer
+QUEUED_STEPS = 2  # by a trial; one more would only make its end wait longer
 
 
 def busy_stream() -> Any:
@@ -66,7 +66,7 @@ class DeviceQueue:
 
     def __init__(self) -> None:
         self._stream: Any = None
-        self._looks = 2 * AHEAD
+        self._looks = 2 * QUEUED_STEPS
 
     def mark(self) -> Any:
         if self._stream is None and self._looks:
@@ -94,8 +94,8 @@ class DeviceTimes:
         step(batch)
         if began is not None:
             self._marks.append((row, began, self._queue.mark()))
-            if len(self._marks) > AHEAD:
-                self._queue.wait_for(self._marks[-AHEAD - 1][2])
+            if len(self._marks) > QUEUED_STEPS:
+                self._queue.wait_for(self._marks[-QUEUED_STEPS - 1][2])
 
     def apply(self, trace: Trace) -> None:
         if not self._marks:

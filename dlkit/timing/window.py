@@ -13,7 +13,7 @@ from dlkit.timing.trace import SECOND, LoaderShape, Recorder, Trace
 
 WARM_S = 0.08  # page faults and cold caches slow a new process for about this long
 STARVED_S = 0.25  # a loop that has only waited for this long has no backlog to skip
-STARVED_SHARE = 0.9
+STARVED_WAIT_SHARE = 0.9
 SETTLED = 0.015  # a relative standard error at which a trial may stop
 LEAST_NARROWING = 0.1  # a trial goes on only if that would take this share off its whole error
 BETWEEN_LOOKS_S = 0.02  # between two evaluations of the rule
@@ -174,7 +174,8 @@ class _StopRule:
         elapsed = (trace.done[-1] - ready) / SECOND
         if len(trace) >= min(self._backlog, self._limits.most_warm_rounds * self._round):
             return (trace.done[-1] - trace.done[0]) / SECOND >= WARM_S or elapsed >= STARVED_S
-        return elapsed >= STARVED_S and sum(trace.steps(range(len(trace)))) <= (1 - STARVED_SHARE) * elapsed
+        busy_s = sum(trace.steps(range(len(trace))))
+        return elapsed >= STARVED_S and busy_s <= (1 - STARVED_WAIT_SHARE) * elapsed
 
     def _is_enough(self, rows: range) -> bool:
         parts, seconds = window_parts(self._trace, rows), self._trace.seconds_in(rows)

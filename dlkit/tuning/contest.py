@@ -15,7 +15,7 @@ from dlkit.tuning.planner import Planner, Tried
 MOST_TRIED = 8  # settings that work
 OWN_SHARE = 0.2  # of the time left; if the user's own setting takes more, challengers go first
 FIRST_SHARE, LATER_SHARE = 0.7, 0.3  # the same for the first challenger, and for later ones
-LEAST_ROUNDS, MOST_ROUNDS = 3, 12  # the first trials are one of them
+LEAST_FINAL_ROUNDS, MOST_FINAL_ROUNDS = 3, 12  # the first trials are one of them
 STEADY_ERROR = 0.04  # trials with less noise than this need one round fewer
 TRYING_SHARE = 0.6  # of the time; the rest is for confirming
 
@@ -110,9 +110,14 @@ class Contest:
             return decision.undecided(self.laps(latest), choice.setting, self.own) if choice else set()
 
         steady = all(each.error < STEADY_ERROR for each in self.tried if each.setting in running)
-        least = max(LEAST_ROUNDS - 1 if steady else LEAST_ROUNDS, self.least_rounds)
+        least = max(LEAST_FINAL_ROUNDS - 1 if steady else LEAST_FINAL_ROUNDS, self.least_rounds)
         race(
-            running, run_lap, undecided, least=least - 1, most=max(least, MOST_ROUNDS) - 1, left_s=self.left_s
+            running,
+            run_lap,
+            undecided,
+            least=least - 1,
+            most=max(least, MOST_FINAL_ROUNDS) - 1,
+            left_s=self.left_s,
         )
 
     def _add(self, results: list[Tried], setting: Setting, planner: Planner) -> bool:

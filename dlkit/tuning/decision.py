@@ -9,7 +9,7 @@ from dlkit.common.setting import Setting
 from dlkit.timing.race import Lap, Ratio, is_clear, is_faster, ratio
 
 EQUAL_RATIO = 1.02  # settings this close count as tied, however steady their times
-LEAST_GAIN = 1.04  # a smaller one is not advised, nor worth a trial
+ADVISED_GAIN = 1.04  # a smaller one is not advised, nor worth a trial
 MOST_LOSS = 1.05  # a cheaper setting must be shown to be no slower than this
 WORTH_A_ROUND = 1.1  # a gain that is looked into until it is shown or ruled out
 
@@ -37,7 +37,7 @@ def decide(laps: Laps, own: Setting, expense: Callable[[Setting], Any], *, may_k
         return Decision(_cheapest_tied(others, expense), "rescue", Ratio(math.nan))
     gains = {setting: ratio(laps[own], each) for setting, each in others.items()}
     if proven := {
-        s: each for s, each in others.items() if gains[s].value > LEAST_GAIN and is_faster(laps[own], each)
+        s: each for s, each in others.items() if gains[s].value > ADVISED_GAIN and is_faster(laps[own], each)
     }:
         chosen = _cheapest_tied(proven, expense)
         return Decision(chosen, "faster", gains[chosen])
@@ -69,6 +69,6 @@ def _cheapest_tied(laps: Laps, expense: Callable[[Setting], Any]) -> Setting:
     lags = {setting: lag(setting) for setting in laps}
     least = min(gap.value for gap in lags.values())
     tied = [
-        s for s, gap in lags.items() if gap.value <= max(least, EQUAL_RATIO if gap.low > 1 else LEAST_GAIN)
+        s for s, gap in lags.items() if gap.value <= max(least, EQUAL_RATIO if gap.low > 1 else ADVISED_GAIN)
     ]
     return min(tied, key=expense)

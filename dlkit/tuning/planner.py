@@ -7,8 +7,9 @@ from functools import cached_property, partial
 
 from dlkit.common.setting import Setting
 from dlkit.timing.metrics import Metrics
+from dlkit.timing.window import WindowLimits
 from dlkit.tuning.choices import expense
-from dlkit.tuning.decision import EQUAL_RATIO, LEAST_GAIN
+from dlkit.tuning.decision import ADVISED_GAIN, EQUAL_RATIO
 from dlkit.tuning.model import Model
 
 CONTENDING_RATIO = 1.15  # a noisy trial this near the best may yet be the best
@@ -18,8 +19,9 @@ RECEIVING_RATIO = 1.5  # times the probe's figure is spent on receiving a batch,
 BUSY_CORES_SHARE = 0.85  # above this, more workers would only wait for a core
 FINALISTS = 3
 SLOW_ROUND_S = 0.3  # one round of batches makes a window, where it takes this long
-STARVED_SHARE = 0.07  # a loop that is busy for less than this share of its time has no backlog to let pass
-WINDOW_S, OVERHEAD_S, CHECK_S = 0.45, 0.1, 0.5
+STARVED_BUSY_SHARE = 0.07  # a loop that is busy for less of its time has no backlog to let pass
+WINDOW = WindowLimits(min_s=0.3, max_s=0.45)
+OVERHEAD_S, CHECK_S = 0.1, 0.5  # what a trial takes besides its batches, and a data check
 UNMODELLED = ("pin_memory", "batch_size", "in_order", "multiprocessing_context")
 
 
@@ -108,13 +110,13 @@ class Planner:
         batches = min(
             self.most_batches(setting) or warm_up + 2 * setting.round_size, model.batches(setting) or math.inf
         )
-        running_s = max(batches * batch_s, model.load_s(setting)) + WINDOW_S
+        running_s = max(batches * batch_s, model.load_s(setting)) + WINDOW.max_s
         return model.start_s(setting) + model.costs.opening_s + running_s + OVERHEAD_S
 
     def most_batches(self, setting: Setting) -> int | None:
         """Return the batches that make a trial where they are slow: the warm-up, and one round."""
         model, size = self.model, setting.round_size
-        starved = model.pipeline(setting).loop.seconds < STARVED_SHARE * model.batch_s(setting)
+        starved = model.pipeline(setting).loop.seconds < STARVED_BUSY_SHARE * model.batch_s(setting)
         batches = (size if starved else max(size, setting.backlog)) + size
         fits = batches + setting.backlog <= (model.batches(setting) or math.inf)
         return batches if fits and model.load_s(setting) > SLOW_ROUND_S else None
@@ -130,7 +132,7 @@ class Planner:
     def _ideas(self, open_: list[Setting]) -> Iterator[Setting | None]:
         tried = {s: self.measured[s] for s in self._candidates if s in self.measured}
         best, lowest = self.cheapest_fast(tried), min(tried.values(), default=math.inf)
-        faster = {s: self.beliefs[s] for s in open_ if LEAST_GAIN * self.beliefs[s] < lowest}
+        faster = {s: self.beliefs[s] for s in open_ if ADVISED_GAIN * self.beliefs[s] < lowest}
         yield self.cheapest_fast(faster)
         if best is None:
             return

@@ -17,14 +17,12 @@ from dlkit.study.study import Study
 from dlkit.study.trial import Trial
 from dlkit.timing.costs import SampleCosts
 from dlkit.timing.pace import Work
-from dlkit.timing.window import WindowLimits
 from dlkit.tuning import probe
 from dlkit.tuning.choices import DEEP_PREFETCH, Room
 from dlkit.tuning.contest import Contest
 from dlkit.tuning.model import Model
-from dlkit.tuning.planner import Tried
+from dlkit.tuning.planner import WINDOW, Tried
 
-WINDOW = WindowLimits(min_s=0.3, max_s=0.45)
 UNSEEN_FACTOR = 3  # without a trial, at most this many times the workers that the probe ran are advised
 PREDICTED_GAIN = 1.2  # without a trial, a smaller one is not advised
 UNKNOWN_SAMPLE_S = 0.001  # ranks the settings to fall back on, where nothing has worked yet

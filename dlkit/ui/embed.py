@@ -10,7 +10,7 @@ from dlkit.common import cards
 from dlkit.plot.figure import CONFIG, as_picture
 
 # A chart's text takes the colour of the page's.
-INK = """.dlkit-chart :is(.infolayer, .xaxislayer-above, .yaxislayer-above) text {
+CHART_TEXT_STYLE = """.dlkit-chart :is(.infolayer, .xaxislayer-above, .yaxislayer-above) text {
   fill: currentColor !important; fill-opacity: 0.72 !important; }"""
 
 # A chart's text is wrapped for 360 pixels, so in less room it is scaled down.
@@ -35,10 +35,10 @@ document.querySelectorAll(".dlkit-chart").forEach(box => {
 
 def card(shown: cards.Card) -> str:
     """Render a card with its figure."""
-    return cards.framed(shown) + (chart(shown.figure.draw()) if shown.figure else "")
+    return cards.framed(shown) + (embedded(shown.figure.draw()) if shown.figure else "")
 
 
-def chart(figure: go.Figure) -> str:
+def embedded(figure: go.Figure) -> str:
     """Embed a figure. The page must begin with the `library`, and end with `DRAW`."""
     spec, (data, metadata) = figure.to_json().replace("<", "\\u003c"), as_picture(figure)
     return (

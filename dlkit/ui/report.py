@@ -15,7 +15,7 @@ from dlkit.common.words import duration, number
 from dlkit.diagnosis.result import Diagnosis
 from dlkit.plot.charts import chart
 from dlkit.results.columns import CONTEXT, to_frame
-from dlkit.results.comparison import COLUMNS, completed, conclusion, is_comparison
+from dlkit.results.comparison import COMPARISON_COLUMNS, completed, conclusion, is_comparison
 from dlkit.results.runs import with_repeats
 from dlkit.results.storage import writable, write_whole
 from dlkit.timing.race import SURE
@@ -65,7 +65,7 @@ ul {{ padding-left: 20px; }}
 .scroll {{ max-height: none !important; }}
 .beside {{ display: flex; flex-wrap: wrap; gap: 0 16px; align-items: flex-start; }}
 .beside > * {{ flex: 1 1 340px; min-width: 0; }}
-{embed.INK}
+{embed.CHART_TEXT_STYLE}
 </style>"""
 
 
@@ -78,7 +78,7 @@ class Chapter(NamedTuple):
 def _of_results(results: pd.DataFrame, seen: Advised) -> Chapter:
     groups = seen.groups
     views = ["Overview", "Heatmap"] if any(len(group.records) > 1 for group in groups) else ["Overview"]
-    charts = [embed.chart(chart(groups, view, "samples_per_s")) for view in views]
+    charts = [embed.embedded(chart(groups, view, "samples_per_s")) for view in views]
     sections = {
         "Compared": fragments.ratios(groups),
         "Best setting": fragments.best_settings(seen.others) if groups else "<p>Nothing was measured.</p>",
@@ -102,12 +102,12 @@ def _of_diagnosis(diagnosis: Diagnosis) -> Chapter:
 
 
 def _of_watch(run: Watch) -> Chapter:
-    html = cards.framed(run._repr_card_()) + embed.chart(plot.timeline(run))
+    html = cards.framed(run._repr_card_()) + embed.embedded(plot.timeline(run))
     return Chapter([run.label] if run.label else [], {"Watched run": html}, [_WATCH])
 
 
 def _of_comparison(comparison: pd.DataFrame) -> Chapter:
-    axes, known = [name for name in comparison.columns if name not in COLUMNS], comparison.attrs
+    axes, known = [name for name in comparison.columns if name not in COMPARISON_COLUMNS], comparison.attrs
     rows: list[dict[Any, Any]] = completed(comparison).to_dict("records")
     names = list(dict.fromkeys(str(row["candidate"]) for row in rows))
     loaders = [f"{name}: {words}" for name, words in known.get("loaders", {}).items() if name in names]
@@ -120,7 +120,7 @@ def _of_comparison(comparison: pd.DataFrame) -> Chapter:
     notes = dict.fromkeys(f"{row['candidate']}: {row['note']}" for row in rows if row["note"])
     html = cards.framed(Card(headline=conclusion(comparison), sentences=loaders, facts=facts))
     if any(row["verdict"] != "baseline" and pd.notna(row["speedup"]) for row in rows):
-        html += embed.chart(plot.speedup(comparison))
+        html += embed.embedded(plot.speedup(comparison))
     return Chapter(names, {"Comparison": html + table.html() + Card(notes=list(notes)).html()}, [_COMPARISON])
 
 

@@ -19,7 +19,7 @@ from traitlets import List, Unicode
 from dlkit.common import cards
 from dlkit.common.progress import show
 from dlkit.plot.figure import Output, as_interactive, as_picture
-from dlkit.ui.embed import INK
+from dlkit.ui.embed import CHART_TEXT_STYLE
 from dlkit.ui.kernel import in_colab, is_unattended
 from dlkit.ui.view import View
 
@@ -46,7 +46,9 @@ body:has(.live-NAME:not(.jupyter-widgets-disconnected))
 @container (width < 360px) { .dlkit-chart .widget-output { zoom: 0.72; } }
 @container (width < 260px) { .dlkit-chart .widget-output { zoom: 0.6; } }
 .dlkit-explorer .widget-html-content { min-width: 0; }
-</style>""".replace("OUTPUT", ":is(.jp-OutputArea-child, .output_container)").replace("</", INK + "</")
+</style>""".replace("OUTPUT", ":is(.jp-OutputArea-child, .output_container)").replace(
+    "</", CHART_TEXT_STYLE + "</"
+)
 
 # It hides the error that JupyterLab shows for a widget with no kernel. And if the cell is the active one, it
 # brings the first chart into view.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dlkit.common import distributed
 from dlkit.common.cards import Card
 from dlkit.common.scrubbing import excerpt
-from dlkit.common.words import duration, number, plural
+from dlkit.common.words import NAMED_INDICES, duration, number, plural
 from dlkit.timing.costs import STALL_S
 from dlkit.watching.record import Record, Totals
 from dlkit.watching.session import Session
@@ -16,12 +16,11 @@ from dlkit.watching.whole import Whole, whole_gain
 
 NO_HEADROOM = 1.05
 NO_STEP_S = 2e-4  # a loop with shorter steps does no training
-COSTLY = 0.05  # of the whole loop
+COSTLY_SHARE = 0.05  # of the whole loop
 SHOWN_STALLS = SHOWN_LOADERS = 3
-NAMED_INDICES = 6
 
 
-def card_of(session: Session, records: Sequence[Record], label: str | None, *, alone: bool) -> Card:
+def watch_card(session: Session, records: Sequence[Record], label: str | None, *, alone: bool) -> Card:
     """Describe the whole loop, the loader that took longest, the longest stalls and the other loaders.
 
     `alone` says that these are not all of the run's loaders.
@@ -54,7 +53,7 @@ def card_of(session: Session, records: Sequence[Record], label: str | None, *, a
     }
     for place, record in enumerate(records):
         own, share = histories[record].totals, whole.share(waits.get(record, 0))
-        if share >= COSTLY:
+        if share >= COSTLY_SHARE:
             remarks.append(_next_step(record, share, first=not place, among_others=len(records) > 1))
         elif 0 < place <= SHOWN_LOADERS:
             batches = plural(own.batches, "batch")
@@ -93,7 +92,7 @@ def _verdict(what: str, share: float, first: Totals, whole: Whole) -> str:
     waited = f"The loop waited for {what} {share:.0%} of the time"
     if not first.batches:
         return f"{waited}, and has had no batch."
-    if first.mean_step_s < NO_STEP_S and whole.share(whole.paused_s) < COSTLY:
+    if first.mean_step_s < NO_STEP_S and whole.share(whole.paused_s) < COSTLY_SHARE:
         return f"{waited}, and did next to nothing with its batches."
     if (headroom := whole_gain(math.inf, share)) < NO_HEADROOM:
         return f"{waited}, so {'loading' if what == 'data' else 'that'} does not hold it back."
@@ -101,7 +100,7 @@ def _verdict(what: str, share: float, first: Totals, whole: Whole) -> str:
 
 
 def _pauses(whole: Whole, first: Record) -> Iterator[str]:
-    if (share := whole.share(whole.paused_s)) < COSTLY:
+    if (share := whole.share(whole.paused_s)) < COSTLY_SHARE:
         return
     start, end = max(whole.pauses, key=lambda pause: pause[1] - pause[0])
     when = f"from {duration(start)} on" if start > STALL_S else "at the start"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dlkit.timing.device import between, busy_stream, same_stream, timing_event
-from dlkit.watching.lane import BEGAN, BROKE_OFF, LEFT, STOPPED, Lane, Pass
+from dlkit.watching.lane import BEGAN, BROKE_OFF, LOOP_LEFT, STOPPED, Lane, Pass
 
 MOST_PENDING = 1024  # calls whose events the device has not reached; older ones get the host's times
 # Reading CPU time is slow. So after the first calls, a loop over one loader has it read once in 37.
@@ -120,7 +120,7 @@ class Clock:
         if own is not None and own is self.latest and not self.inside:
             keys = own.keys
             self.enter(own)
-            self.leave(own, BROKE_OFF if in_step else LEFT, keys)
+            self.leave(own, BROKE_OFF if in_step else LOOP_LEFT, keys)
 
     def dropped(self, own: Pass, *, by_a_loop: bool) -> None:
         """Note that an unfinished epoch's iterator is gone.

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from dlkit.common import internals
 from dlkit.timing.counting import Sizes, leading_size
 from dlkit.watching.clock import Clock, is_asked_by_a_loop
-from dlkit.watching.lane import BEGAN, ENDED, FAILED, STOPPED, Pass
+from dlkit.watching.lane import BEGAN, CALL_FAILED, ENDED, STOPPED, Pass
 from dlkit.watching.session import Session
 
 _sessions: tuple[Session, ...] = ()
@@ -127,7 +127,7 @@ def _starting(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
             session.clock().enter(own)
             if getattr(type(loader).__iter__, "__wrapped__", None) is not original:
                 own.record.subclass = type(loader).__name__
-        outcome = FAILED
+        outcome = CALL_FAILED
         try:
             iterator = original(loader)
             # A subclass may wrap torch's iterator in one of its own.
@@ -166,7 +166,7 @@ def _fetching(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return batch
         except BaseException as error:
             if not isinstance(error, StopIteration):
-                samples, keys = FAILED, epoch.drawn[0] if epoch.drawn else None
+                samples, keys = CALL_FAILED, epoch.drawn[0] if epoch.drawn else None
             epoch.sessions = None
             raise
         finally:

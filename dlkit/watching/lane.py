@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlkit.timing.trace import SECOND
-from dlkit.watching.record import CHUNK, FIELDS, Record, as_list, pack_row
+from dlkit.watching.record import CHUNK, ROW_FIELDS, Record, as_list, pack_row
 from dlkit.watching.stalls import LEAST_NS, Stall
 
 # In place of a batch's samples: an epoch began, ran out or raised, or its workers were stopped. Or the loop
 # left it: at some time since its last batch, or just now.
-BEGAN, ENDED, FAILED, STOPPED, LEFT, BROKE_OFF = -1, -2, -3, -4, -5, -6
+BEGAN, ENDED, CALL_FAILED, STOPPED, LOOP_LEFT, BROKE_OFF = -1, -2, -3, -4, -5, -6
 DECAY = 0.99  # of the longest recent step, at each batch
-LAST_PLACE = (CHUNK - 1) * FIELDS
+LAST_PLACE = (CHUNK - 1) * ROW_FIELDS
 PEEK_JUDGED = 8  # batches of a later epoch, which show what a step takes
-AHEAD = 0.1  # a first step below this share of the usual one shows that the loop fetches ahead
+FETCH_AHEAD_SHARE = 0.1  # a first step below this share of the usual one shows that the loop fetches ahead
 
 
 class Pass:
@@ -77,7 +77,7 @@ class Pass:
             return False
         rows[self.at] = gap
         rows.frombytes(pack_row(self.epoch, self.batches, time, samples, wait, 0))
-        self.at += FIELDS
+        self.at += ROW_FIELDS
         self.batches += 1
         usual = DECAY * record.usual_ns
         record.usual_ns = gap if gap > usual else usual
@@ -113,9 +113,9 @@ class Lane:
             own.rows[own.at] += self._unclaimed - own.mark
             self._unclaimed, self._last = own.mark, None
             record.broke_off, record.last_keys = True, keys
-        elif last is not None and (last is not own or samples <= LEFT):
+        elif last is not None and (last is not own or samples <= LOOP_LEFT):
             self._settle(last, claims=last.alone or last.record is record)
-        if samples <= LEFT:
+        if samples <= LOOP_LEFT:
             own.left = True
             return
         if own.batches and not own.ended:
@@ -150,7 +150,7 @@ class Lane:
             record.broke_off = False
             if own.batches == 2:  # so this is no mere look at a batch
                 record.note_order(own.first_keys)
-        elif samples == FAILED:
+        elif samples == CALL_FAILED:
             record.add_failed(own.unfinished_wait(time, wait, keys))
             own.ended, own.start_ns, self._last = True, 0, None
         elif samples == BEGAN:
@@ -158,7 +158,7 @@ class Lane:
         elif not own.ended:
             # A loop that fetches ahead takes its last step after the loader has run out.
             own.ended, own.mark, self._stopping[record] = True, self._unclaimed, wait
-            self._last = own if own.batches and own.first_ns < AHEAD * record.usual_ns else None
+            self._last = own if own.batches and own.first_ns < FETCH_AHEAD_SHARE * record.usual_ns else None
 
     def _settle(self, own: Pass, *, claims: bool) -> None:
         """Give a step to a batch whose loader may not be asked again. It is no longer than is usual."""

@@ -17,8 +17,8 @@ from dlkit.watching.stalls import LEAST_NS, Stall, find_stalls, limits
 
 # Times are nanoseconds. `time` is the batch's arrival, from the start of the watch.
 ROW = np.dtype([(name, "i8") for name in ("epoch", "batch", "time", "samples", "wait", "step")])
-FIELDS = ROW.itemsize // 8
-pack_row = struct.Struct(f"{FIELDS}q").pack
+ROW_FIELDS = ROW.itemsize // 8
+pack_row = struct.Struct(f"{ROW_FIELDS}q").pack
 # A run of batches: its last epoch and time, and its sums.
 SPAN = np.dtype([(name, "i8") for name in ("epoch", "time", "batches", "wait", "step")])
 CHUNK = 4096  # rows that are searched for stalls together
@@ -157,13 +157,13 @@ class Record:
 
     def add(self, row: tuple[int, ...], keys: Any) -> tuple["array[int]", int]:
         """Add a row, and return where its step is kept."""
-        if len(self.live) >= CHUNK * FIELDS:
+        if len(self.live) >= CHUNK * ROW_FIELDS:
             self._file_away()
         with self.lock:
             live = self.live
             if row[4] > LEAST_NS and keys is not None:
                 push = heapq.heappushpop if len(self.slowest) == MOST_STALLS else heapq.heappush
-                push(self.slowest, (row[4], len(live) // FIELDS, as_list(keys)))
+                push(self.slowest, (row[4], len(live) // ROW_FIELDS, as_list(keys)))
             live.frombytes(pack_row(*row))
             return live, len(live) - 1
 

@@ -14,7 +14,7 @@ from dlkit.timing.counting import Sizes
 from dlkit.timing.trace import SECOND
 from dlkit.watching import card, hook
 from dlkit.watching.clock import is_asked_by_a_loop
-from dlkit.watching.lane import BEGAN, ENDED, FAILED, Pass
+from dlkit.watching.lane import BEGAN, CALL_FAILED, ENDED, Pass
 from dlkit.watching.record import ROW, Record
 from dlkit.watching.session import Session
 
@@ -122,7 +122,7 @@ class Watch(ShownAsCard):
             workers = data.num_workers or (None if isinstance(dataset, IterableDataset) else 0)
         own = self.session.begin(data, dataset, workers, self.label)
         clock.enter(own)
-        outcome = FAILED
+        outcome = CALL_FAILED
         try:
             batches, outcome = iter(data), BEGAN
         finally:
@@ -136,7 +136,7 @@ class Watch(ShownAsCard):
         return True
 
     def _repr_card_(self) -> Card:
-        return card.card_of(self.session, self.records(), self.label, alone=self._only is not None)
+        return card.watch_card(self.session, self.records(), self.label, alone=self._only is not None)
 
     def _iterable(self) -> Any:
         if self._data is None:
@@ -156,7 +156,7 @@ class _Batches:
         return self
 
     def __next__(self) -> Any:
-        clock, samples = self._session.clock(), FAILED
+        clock, samples = self._session.clock(), CALL_FAILED
         if self._in_a_loop is None:
             self._in_a_loop = is_asked_by_a_loop()
         clock.enter(self._own)
