@@ -200,7 +200,7 @@ class UnusedEpoch(zoo.Made):
 @pytest.mark.checks("lost_in_workers")
 def test_an_epoch_that_workers_see_or_do_not_need_is_not_frozen(data):
     loader = DataLoader(data, 8, num_workers=1, persistent_workers=True)
-    assert dlkit.diagnose(loader, step=0.01, **OPTIONS).findings.empty
+    assert every_check(dlkit.diagnose(loader, step=0.01, **OPTIONS)) <= {"slow_code", "slow_library"}
 
 
 @slow

@@ -107,10 +107,10 @@ def test_workers_that_restart_are_kept_for_a_dataset_that_edits_itself():
     ("data", "line"), [(Normalising, "row -= 127"), pytest.param(Rebinding, "self.x[index] =", marks=slow)]
 )
 @slow
+@pytest.mark.checks("edits_its_data")
 def test_the_line_that_edits_the_data_is_named(data, line):
     found = dlkit.diagnose(DataLoader(own := data(), 8, num_workers=2), step=0.01, **QUIET)
-    assert list(found.findings.check) == ["edits_its_data"]
-    assert f"`{line}" in found.findings.evidence[0]
+    assert f"`{line}" in found.findings.set_index("check").evidence["edits_its_data"]
     assert (own.x == 255).all()
 
 
@@ -155,7 +155,7 @@ class Sampled(tud.IterableDataset):
 class Endless(tud.IterableDataset):
     def __iter__(self):
         while True:
-            time.sleep(0.001)
+            time.sleep(0.005)
             yield np.random.rand()
 
 

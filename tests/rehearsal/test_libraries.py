@@ -21,6 +21,9 @@ def waited(sample, seconds=0.001):
     return sample
 
 
+slowly = partial(waited, seconds=0.005)  # so that workers gain on a busy machine too
+
+
 @pytest.fixture
 def shards(tmp_path):
     import webdataset
@@ -48,7 +51,7 @@ def test_a_shuffle_that_counts_its_own_epochs_still_differs(shards, workers):
         *steps,
         webdataset.decode(),
         webdataset.to_tuple("cls"),
-        webdataset.map(waited),
+        webdataset.map(slowly),
     )
     loader = DataLoader(data, 8, num_workers=workers, persistent_workers=bool(workers))
     new = (advice := dlkit.tune(loader, num_workers=[0, 1, 2, 4], **BRIEF)).loader()
@@ -75,8 +78,7 @@ def test_long_shuffled_shards_get_workers(shards):
     import webdataset
 
     data = webdataset.WebDataset(shards * 20, shardshuffle=10).shuffle(30).decode().to_tuple("cls")
-    slow = data.map(partial(waited, seconds=0.005))  # so that workers gain on a busy machine too
-    advice = dlkit.tune(DataLoader(slow, 8), step=0.002, **BRIEF)
+    advice = dlkit.tune(DataLoader(data.map(slowly), 8), step=0.002, **BRIEF)
     assert advice.settings["num_workers"] > 1, advice
 
 
@@ -84,7 +86,7 @@ def test_a_hugging_face_stream_keeps_its_epoch_and_gets_workers():
     import datasets
 
     table = datasets.Dataset.from_dict({"id": range(160)})
-    stream = table.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=10).map(waited)
+    stream = table.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=10).map(slowly)
     loader = dlkit.tune(DataLoader(stream, 8), num_workers=[0, 2], **BRIEF).loader()
     dlkit.diagnose(loader, step=0.02, progress=False)
     assert (stream.epoch, loader.num_workers) == (0, 2)
