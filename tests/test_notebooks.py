@@ -26,7 +26,7 @@ SMALL = {
     "04_samplers": {"DATA_SIZE": 999, "BATCH_SIZES": [4, 64], "REPEATS": 3},
     "05_criteo": {"SYNTHETIC_ROWS": 2000, "BATCH_SIZES": [16, 128], "STEPS": 10},
     "06_share": {"DATA": "rows.npy", "BATCH_SIZES": [8], "WORKERS": [0], "COMPARE_S": 2},
-    "07_watch": {"BATCH_SIZE": 4, "EPOCHS": 1, "BUDGET_S": 10},
+    "07_watch": {"DATA": "photos", "BATCH_SIZE": 4, "EPOCHS": 1, "BUDGET_S": 10},
     "08_cluster": {"DATA": "rows.npy", "WORKERS": [0]},
     "09_faster": {"DATA": "photos", "BATCH_SIZE": 2, "BUDGET_S": 15},
 }

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, StackDataset
 
 import dlkit
 from dlkit.process import sharing
@@ -27,7 +27,7 @@ class Halving(zoo.Made):
 
 
 def mapped(path):
-    rows = np.memmap(path / "rows", "float32", "w+", shape=(64, 4))
+    rows = np.memmap(path, "float32", "w+", shape=(64, 4))
     rows[:] = 1
     return rows
 
@@ -41,11 +41,11 @@ SHARED = {
 
 
 @every_route
-@pytest.mark.parametrize("kind", SHARED)
-def test_a_dataset_that_edits_shared_memory_edits_a_copy(kind, route, tmp_path):
-    rows = SHARED[kind](tmp_path)
-    assert set(sweep(Halving(rows), route, batch_size=8, num_workers=[0, 1], max_batches=4).status) == {"ok"}
-    assert (rows == 1).all()
+def test_a_dataset_that_edits_shared_memory_edits_a_copy(route, tmp_path):
+    rows = {kind: make(tmp_path / f"{kind}.bin") for kind, make in SHARED.items()}
+    data = StackDataset(*map(Halving, rows.values()))
+    assert set(sweep(data, route, batch_size=8, num_workers=[0, 1], max_batches=4).status) == {"ok"}
+    assert [kind for kind, each in rows.items() if not (each == 1).all()] == []
 
 
 @needs_fork
@@ -66,7 +66,7 @@ class Lazy(zoo.Made):
 
 @pytest.mark.parametrize("isolation", ["auto", "none"])
 def test_a_step_that_works_in_place_never_gets_a_view_of_the_source(isolation, tmp_path):
-    rows, loader = mapped(tmp_path), DataLoader(Lazy(tmp_path / "rows"), batch_size=None)
+    rows, loader = mapped(tmp_path / "rows"), DataLoader(Lazy(tmp_path / "rows"), batch_size=None)
     options = {"num_workers": 0, "max_batches": 8, "isolation": isolation}
     assert one_row(loader, step=lambda batch: batch.div_(255), **options).status == "ok"
     assert (rows == 1).all()

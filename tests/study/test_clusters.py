@@ -52,7 +52,7 @@ def test_every_call_runs_elsewhere_and_its_result_comes_back_whole(submit, tmp_p
     assert advice.loader().num_workers == advice.settings["num_workers"]
     assert "YOUR_" in advice.code
 
-    diagnosis = submit(dlkit.diagnose, loader, step=lambda _: time.sleep(0.001), **quiet)
+    diagnosis = submit(dlkit.diagnose, loader, step=lambda _: time.sleep(0.001), budget_s=25, **quiet)
     assert diagnosis.bottleneck == "fetch"
     dlkit.report([advice, diagnosis, results], tmp_path / "r.html")
     assert "Where a batch" in (tmp_path / "r.html").read_text("utf-8")
