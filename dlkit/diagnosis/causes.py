@@ -100,6 +100,8 @@ def hidden_batched_fetch(seen: Evidence) -> Iterator[Finding]:
 
 
 def slow_samples(seen: Evidence) -> Iterator[Finding]:
+    if any(each.code == "cost_varies" for each in seen.caveats):  # a whole part of the epoch is slow
+        return
     if not (scan := seen.scan) or not (slow := scan.slow):
         return
     share = sum(slow.values()) / sum(read.seconds for read in scan.log)
@@ -111,11 +113,14 @@ def slow_samples(seen: Evidence) -> Iterator[Finding]:
     named = ", ".join(list(slow)[:NAMED_INDICES])
     if len(slow) > NAMED_INDICES:
         named += " and more"
+    advice = "Shrink the samples at those indices"
+    if seen.setting.num_workers > 1 and seen.setting.in_order:
+        advice += ", or pass in_order=False so that they hold up no others"
     yield Finding(
         "slow_samples",
         f"{len(slow)} of {plural(len(scan.log), 'sample')} took {share:.0%} of the time, up to "
         f"{duration(slowest)} against a median of {duration(scan.median_s)}: {named}.",
-        "Shrink the samples at those indices, or pass in_order=False so that they hold up no others.",
+        f"{advice}.",
     )
 
 

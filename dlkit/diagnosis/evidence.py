@@ -73,6 +73,7 @@ class Evidence:
         self.batch_size = setting.batch_size or max(1, round(self.metrics.samples / self.metrics.batches))
         batches = (self.metrics.epoch_samples or math.inf) / self.batch_size
         self.epoch_batches = math.ceil(min(batches, LONGEST_EPOCH))
+        self.projected_costs = usual.sample_costs if usual.is_projected else None
         self.work: dict[str, Work] = {}
         self.findings: list[Finding] = []
         self.examined = Examined()
@@ -89,6 +90,8 @@ class Evidence:
             if isinstance(result := self._run(partial(job, self.setting)), Failure):
                 raise RuntimeError(f"The stages could not be timed apart, without workers. {result}")
             work |= result
+        if costs := self.projected_costs:  # the epoch is unlike the batches that were just timed
+            work["fetch"] = Work(costs.mean_s, costs.mean_s * costs.cpu_share) * self.batch_size
         if workload.step is not None:
             # The few batches that were replayed may be unlike the rest. But a loop that waits for most of its
             # time slows its step, which free loading would not.

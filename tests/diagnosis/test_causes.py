@@ -124,6 +124,16 @@ def test_a_remedys_gain_is_that_of_the_whole_epoch_and_not_of_its_cheap_start():
 
 
 @slow
+@pytest.mark.checks("slow_samples")
+def test_the_stages_are_those_of_the_whole_epoch_and_a_slow_half_is_no_few_samples():
+    data = zoo.Made(lambda index: time.sleep(0.02 if index >= 1000 else 0.0002) or index, 2000)
+    found = dlkit.diagnose(DataLoader(data, 8), step=0.025, **OPTIONS)
+    assert found.bottleneck == "fetch"
+    assert found.stages.seconds.sum() == pytest.approx(found.stages.attrs["batch_s"], rel=0.2)
+    assert "slow_samples" not in every_check(found)
+
+
+@slow
 @pytest.mark.checks("small_tensors")
 def test_many_small_tensors_get_words_and_a_bound_as_the_step_must_change():
     loader = DataLoader(zoo.Made(lambda index: {"ids": [index] * 100}, 4000), 16, num_workers=1)
