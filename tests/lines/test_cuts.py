@@ -75,7 +75,7 @@ NUMBERS = itertools.count()
 
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch):
-    for name in ("FOLLOW_S", "PROBE_S", "SKIM_S"):
+    for name in ("FOLLOW_S", "VARYING_S", "SKIM_S"):
         monkeypatch.setattr(examining, name, 0.04)
 
 
