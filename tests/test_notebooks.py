@@ -144,7 +144,7 @@ def test_a_tutorial_runs_with_other_parameters_and_any_cell_runs_again(path, wor
     assert CHART not in json.dumps(read(executed)["metadata"])
     assert not [each for each in outputs(executed) if "0%|" in "".join(texts(each)).replace("100%|", "")]
     assert all(any(trace.get("x") or trace.get("y") for trace in chart["data"]) for chart in drawn)
-    if "DATA" in parameters:
+    if "DATA" in parameters and path.stem != "07_watch":  # a watch names a loader by its variable
         assert parameters["DATA"] in " ".join(texts(outputs(executed)))
 
 
