@@ -117,7 +117,9 @@ def _trend(
         return level
     stretches = np.array_split(np.arange(len(spots)), min(8, len(spots) // 3))
     x, y = (np.array([np.median(values[own]) for own in stretches]) for values in (spots, costs))
-    error = np.median(np.abs(np.diff(costs))) * math.sqrt(2 / len(stretches[-1]))
+    # Neighbours differ by noise and, where the cost rises steadily, by its slope.
+    noise = min(np.median(np.abs(np.diff(costs - slope * spots))) for slope in (0, np.polyfit(x, y, 1)[0]))
+    error = noise * math.sqrt(2 / len(stretches[-1]))
     if y.max() < TREND_FACTOR * y.min() or np.ptp(y) < max(TREND_S, TREND_ERRORS * error):
         return level
     start = y[0] - x[0] * (y[1] - y[0]) / (x[1] - x[0])

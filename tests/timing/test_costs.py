@@ -48,6 +48,15 @@ def test_a_probe_that_overstates_the_start_still_gives_the_epochs_mean(probed, s
     assert projected(run, costs, 0).batch_s == pytest.approx(mean_s / 1000, rel=0.05)
 
 
+def test_a_steady_rise_is_not_taken_for_noise_where_few_samples_could_be_read():
+    noise = random.Random(0)
+    for _ in range(100):
+        places = [(number + noise.uniform(0, 0.6)) / 9 for number in range(9)]
+        assert summarize_reads([Reads([0.02 + 0.03 * x for x in places], places)]).uneven
+    places = [0, 0.14, 0.23, 0.38, 0.47, 0.62, 0.76, 0.85, 1]
+    assert summarize_reads([Reads([0.03 * x for x in places], places)]).mean_s == pytest.approx(0.015)
+
+
 def test_noise_is_seldom_taken_for_a_trend():
     noise = random.Random(0)
     places = [number * 0.618 % 1 for number in range(24)]
