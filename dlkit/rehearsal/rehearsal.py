@@ -21,7 +21,7 @@ from dlkit.study.probes import Survey
 from dlkit.study.study import Study
 
 EPOCH_S = 0.08  # for the batches of a short epoch
-HANDOVER_S = 5e-4  # what a small batch costs besides its samples
+HANDOVER_S, FEW_TENSORS = 5e-4, 4  # what a small batch costs besides its samples, for each few tensors in it
 WHOLE_STREAM_S, WHOLE_STREAM_SHARE = 3.0, 0.1  # at most, and of the budget, to count a stream
 WORKERS = 2  # show all that more would, unless a whole stream can be counted
 CLONING = "partial(collate_then_clone, collate=$collate_fn)"
@@ -241,7 +241,8 @@ class Rehearsal:
         survey = self.study.guards.survey
         if not isinstance(survey, Survey):
             return 2
-        batch_s = recording.SMALL_BATCH * survey.sample_s + survey.collate_s + HANDOVER_S
+        handover_s = HANDOVER_S * max(1, survey.tensors / FEW_TENSORS)
+        batch_s = recording.SMALL_BATCH * survey.sample_s + survey.collate_s + handover_s
         return max(2, math.floor(EPOCH_S / batch_s))
 
     def _run(self, job: Callable[[TrialContext], Any]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, Subset, get_worker_info
 
-from dlkit.checks.fingerprints import measure_bytes
+from dlkit.checks.fingerprints import measure_bytes, tensors_in
 from dlkit.checks.reader import READ_S, Order, Reader
 from dlkit.checks.readings import RAISED, Reading, read_keys, read_pass, read_stream
 from dlkit.common.notes import JobError
@@ -39,6 +39,7 @@ class Survey:
     sizes: Sizes = ((0, 0), (0, 0))
     sample_s: float = math.inf  # to read and fingerprint one of a map-style dataset
     collate_s: float = 0.0  # to collate two of them
+    tensors: int = 0  # in that batch
 
     def batch_bytes(self, batch_size: int | None) -> tuple[int, int]:
         """Estimate a batch's bytes in shared memory, and in all."""
@@ -58,7 +59,7 @@ def survey(setting: Setting, context: TrialContext) -> Survey:
         first: list[Any] = []
         reading = read_stream(dataset, first.append)
         length = len(reading.passes[0]) if reading.ended else None
-        sizes, _ = _collate_small(loader, lambda n: first * n if batched else first[0])
+        sizes, *_ = _collate_small(loader, lambda n: first * n if batched else first[0])
         return Survey(reading, length=length, sizes=sizes)
 
     order = Order.of(loader)
@@ -68,9 +69,9 @@ def survey(setting: Setting, context: TrialContext) -> Survey:
     sample_s = (time.perf_counter() - started) / max(1, len(once))
     keys = [key for key, print_ in zip(keys, once, strict=False) if print_ is not RAISED]
     passes = [[print_ for print_ in once if print_ is not RAISED], *read_keys(keys, batched, dataset).passes]
-    sizes, collate_s = _collate_small(loader, lambda n: reader.fetch(keys[:1] * n))
+    sizes, collate_s, tensors = _collate_small(loader, lambda n: reader.fetch(keys[:1] * n))
     length = len(dataset) if setting.batch_size and "sampler" not in context.workload.spec.options else None
-    return Survey(Reading(passes), keys, length, order.batch_size, sizes, sample_s, collate_s)
+    return Survey(Reading(passes), keys, length, order.batch_size, sizes, sample_s, collate_s, tensors)
 
 
 def fetch_alone(owner: str, batches: Sequence[Any], context: TrialContext) -> bool:
@@ -108,15 +109,15 @@ def in_workers(setting: Setting, read: Callable[[Any], T], context: TrialContext
     return [found[worker] for worker in sorted(found)], moved
 
 
-def _collate_small(loader: DataLoader[Any], samples: Callable[[int], Any]) -> tuple[Sizes, float]:
-    """Return the sizes of a batch of one sample and of two, and the seconds to collate the two."""
+def _collate_small(loader: DataLoader[Any], samples: Callable[[int], Any]) -> tuple[Sizes, float, int]:
+    """Return the sizes of a batch of one sample and of two, and the latter's seconds and tensors."""
     with suppress(Exception):  # a trial will report the error
         one = measure_bytes(loader.collate_fn(samples(1)))
         pair, started = samples(2), time.perf_counter()
         batch = loader.collate_fn(pair)
         seconds = time.perf_counter() - started
-        return (one, measure_bytes(batch)), seconds
-    return ((0, 0), (0, 0)), 0.0
+        return (one, measure_bytes(batch)), seconds, len(tensors_in(batch))
+    return ((0, 0), (0, 0)), 0.0, 0
 
 
 def _report(read: Callable[[Any], object], results: Any, worker: int) -> None:
