@@ -123,7 +123,8 @@ class Screen:
 
     def let_draw(self, stop: threading.Event) -> None:
         """Give the browser time to draw, since it often shares its cores with the next trial."""
-        stop.wait(max(0, self._drawn_by - time.monotonic()))
+        if self._interacts:  # or there is no browser, or it is on another machine
+            stop.wait(max(0, self._drawn_by - time.monotonic()))
 
     def _draw(self) -> list[Output]:
         """Bring the live view up to date, and return the saved one."""

@@ -8,7 +8,8 @@ from real_lab import QUIET_BROWSER, find_browser, running_lab
 
 @pytest.fixture
 def front_end(monkeypatch, tmp_path, tmp_path_factory):
-    """A new working folder and shell, with no earlier explorer. Noise adds no trials."""
+    """A new working folder and shell, with no earlier explorer and no browser. Noise adds no trials."""
+    monkeypatch.setattr("dlkit.ui.screen.Screen.let_draw", lambda screen, stop: None)
     monkeypatch.setattr("dlkit.study.sweep.ENOUGH_REPEATS", 1)
     monkeypatch.setattr("dlkit.ui.explorer._trials", {})
     monkeypatch.chdir(tmp_path)
