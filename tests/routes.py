@@ -1,4 +1,7 @@
-"""The ways that a trial and its workers can be started, as test parameters."""
+"""The ways that a trial and its workers can be started, as test parameters.
+
+A test takes them only if the way that a process starts could change its result.
+"""
 
 import multiprocessing
 import time
@@ -22,6 +25,7 @@ _SLOW = pytest.mark.slow
 _FORK, _SPAWN = _route("fork", "fork"), _route("spawn", "fork", _SLOW)
 both_routes = pytest.mark.parametrize("route", [_FORK, _SPAWN])
 _SPAWNED = _route("spawn", "spawn", *[_SLOW] * ("fork" in METHODS))
+both_kinds_of_worker = pytest.mark.parametrize("route", [_FORK, _SPAWNED])
 every_route = pytest.mark.parametrize("route", [_FORK, _SPAWN, _SPAWNED, _route("fork", "forkserver", _SLOW)])
 
 

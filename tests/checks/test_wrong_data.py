@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 import dlkit
 from tests import zoo
-from tests.routes import both_routes, every_route, needs_fork, one_row, sweep
+from tests.routes import both_kinds_of_worker, both_routes, needs_fork, one_row, sweep
 
 QUICK = {"batch_size": 4, "max_batches": 6}
 
@@ -43,7 +43,7 @@ def worker_id():
     return get_worker_info().id if get_worker_info() else 0
 
 
-@every_route
+@both_kinds_of_worker
 def test_a_stream_that_each_worker_repeats_is_wrong_from_two_workers_up(route):
     results = sweep(zoo.Stream(length=200, sharded=False), route, num_workers=[1, 2], **QUICK)
     assert list(results.status) == ["ok", "wrong_data"]
@@ -53,7 +53,7 @@ def test_a_stream_that_each_worker_repeats_is_wrong_from_two_workers_up(route):
     assert dlkit.summarize(results).num_workers[0] == 1
 
 
-@every_route
+@both_kinds_of_worker
 def test_a_sharded_stream_is_ok(route):
     assert one_row(zoo.Stream(length=201), route, num_workers=2, **QUICK).status == "ok"
 

@@ -14,7 +14,7 @@ import torch
 import dlkit
 from dlkit.process import machine
 from tests import zoo
-from tests.routes import both_routes, every_route, one_row, sweep
+from tests.routes import both_kinds_of_worker, both_routes, every_route, one_row, sweep
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
@@ -35,9 +35,8 @@ def test_a_killed_worker_is_a_crashed_row_and_the_sweep_goes_on(route):
 
 
 @posix
-@both_routes
-def test_a_bus_error_points_at_shared_memory(route):
-    row = one_row(killing("SIGBUS"), route, num_workers=2)
+def test_a_bus_error_points_at_shared_memory():
+    row = one_row(killing("SIGBUS"), num_workers=2)
     assert row.status == "crashed"
     assert "SIGBUS, which usually means that shared memory is full" in row.note
 
@@ -52,7 +51,7 @@ def test_the_kernel_outlives_a_crash_without_workers(route, die, said):
     assert said in row.note
 
 
-@every_route
+@both_kinds_of_worker
 def test_a_hang_is_paid_for_once_and_suggests_spawn(route):
     data = zoo.Made(partial(zoo.in_workers, zoo.block))
     results = sweep(data, route, batch_size=[2, 4], num_workers=[1, 2], stall_s=1)
@@ -72,7 +71,7 @@ def test_a_step_that_hangs_is_named():
     assert row.note.startswith("The step did not return")
 
 
-@every_route
+@both_kinds_of_worker
 def test_an_exception_is_reported_with_its_index_and_line(route):
     results = sweep(zoo.Made(zoo.fail_at_37), route, batch_size=16, num_workers=[0, 2])
     assert list(results.status) == ["error", "error"]
@@ -99,19 +98,18 @@ def test_a_failing_worker_init_fn_does_not_leave_the_others_waiting():
     assert "ZeroDivisionError" in row.note
 
 
-@every_route
+@both_kinds_of_worker
 def test_a_batch_that_cannot_be_pickled_carries_the_workers_message(route):
     row = one_row(zoo.Made(), route, num_workers=1, collate_fn=lambda samples: threading.Lock())
     assert row.status == "error"
     assert "cannot pickle '_thread.lock'" in row.note
 
 
-@both_routes
-def test_batches_that_cannot_fit_are_skipped_with_both_figures(route, monkeypatch):
+def test_batches_that_cannot_fit_are_skipped_with_both_figures(monkeypatch):
     monkeypatch.setattr(machine, "free_shared_memory", lambda: 64 * 2**20)
     monkeypatch.setattr(machine, "free_memory", lambda: 2**30)
     data = zoo.Made(lambda index: torch.zeros(2**18))
-    results = sweep(data, route, batch_size=[32, 1024], num_workers=[0, 2], max_batches=3)
+    results = sweep(data, batch_size=[32, 1024], num_workers=[0, 2], max_batches=3)
     assert list(results.status) == ["ok", "skipped", "skipped", "skipped"]
     assert "128 MiB of shared memory" in results.note[1]
     assert "64 MiB is free" in results.note[1]
@@ -141,7 +139,7 @@ def test_memory_that_runs_away_ends_the_trial(route, monkeypatch):
 
 
 @posix
-@every_route
+@both_kinds_of_worker
 def test_running_out_of_descriptors_names_the_limit(route):
     import resource
 
@@ -155,15 +153,14 @@ def test_running_out_of_descriptors_names_the_limit(route):
     assert "open-file limit of 256" in row.note
 
 
-@both_routes
-def test_unequal_samples_point_at_collate_fn_and_batch_size_1_does_not_win(route):
-    results = sweep(zoo.Made(zoo.ragged), route, batch_size=[1, 4], num_workers=1, max_batches=8)
+def test_unequal_samples_point_at_collate_fn_and_batch_size_1_does_not_win():
+    results = sweep(zoo.Made(zoo.ragged), batch_size=[1, 4], num_workers=1, max_batches=8)
     assert list(results.status) == ["ok", "error"]
     assert "collate_fn" in results.note[1]
     assert not dlkit.summarize(results)["best"].any()
 
 
-@every_route
+@both_kinds_of_worker
 def test_workers_that_will_not_stop_are_in_no_figure_and_do_not_hold_up_the_sweep(route, tmp_path):
     hold = partial(zoo.linger, tmp_path / "outlived")
     row = one_row(zoo.Made(length=8), route, num_workers=2, worker_init_fn=hold, max_batches=16)

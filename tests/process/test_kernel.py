@@ -205,10 +205,11 @@ def test_fifty_settings_from_an_unguarded_script_make_one_bar_and_no_noise(route
 
         print("top")
         options = {route!r} | dict(max_batches=1)
-        grid = dlkit.sweep(Mine(range(999)), batch_size=range(1, 26), num_workers=[0, 3], **options)
+        grid = dlkit.sweep(Mine(range(999)), batch_size=range(1, 51), num_workers=0, **options)
+        many = dlkit.sweep(Mine(range(9)), num_workers=3, progress=False, **options)
         options.update(multiprocessing_context="spawn", progress=False)
         more = dlkit.sweep(Mine(range(9)), num_workers=1, **options)
-        print(len(grid), *set(grid.status) | set(more.status), "will fail" in more.note[0])
+        print(len(grid), *{{*grid.status, *many.status, *more.status}}, "will fail" in more.note[0])
         loaded = {{"plotly", "ipywidgets"}} & set(sys.modules)
         print(multiprocessing.get_start_method(allow_none=True), loaded)
     """

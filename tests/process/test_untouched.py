@@ -78,7 +78,7 @@ def test_workers_still_see_what_the_trials_loop_writes_to_shared_memory(route):
     flag = torch.zeros(()).share_memory_()
 
     def read(index):
-        while index > 8 and not flag:
+        while 8 < index < 20 and not flag:
             time.sleep(0.01)
         return index
 

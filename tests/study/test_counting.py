@@ -8,20 +8,18 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, get_worker_info
 
 from tests import zoo
-from tests.routes import both_routes, every_route, one_row, sweep
+from tests.routes import both_kinds_of_worker, one_row, sweep
 
 
-@both_routes
-def test_ten_samples_are_ten_an_epoch(route):
-    results = sweep(zoo.Made(length=10), route, batch_size=[8, 128], num_workers=[0, 1], max_batches=7)
+def test_ten_samples_are_ten_an_epoch():
+    results = sweep(zoo.Made(length=10), batch_size=[8, 128], num_workers=[0, 1], max_batches=7)
     assert list(results.samples) == [30, 30, 70, 70]
     assert list(results.batches) == [6, 6, 7, 7]
     assert results.note.str.contains("whole epochs of 10 samples").all()
 
 
-@both_routes
-def test_drop_last_skips_a_batch_larger_than_the_data(route):
-    results = sweep(zoo.Made(length=10), route, batch_size=[8, 128], drop_last=True, max_batches=3)
+def test_drop_last_skips_a_batch_larger_than_the_data():
+    results = sweep(zoo.Made(length=10), batch_size=[8, 128], drop_last=True, max_batches=3)
     assert list(results.status) == ["ok", "skipped"]
     assert results.samples[0] == 24
 
@@ -41,7 +39,7 @@ def test_samples_are_counted_whatever_the_batch_looks_like(data, shape):
     assert (row.samples, row.batches) == (10, 3)
 
 
-@every_route
+@both_kinds_of_worker
 def test_a_streams_step_gets_the_plain_batch_and_workers_see_the_users_dataset(route):
     def step(batch):
         assert isinstance(batch, zoo.Packed)
@@ -79,26 +77,24 @@ def test_items_that_are_batches_are_counted_by_their_indices_or_by_count():
     assert one_row(ready, batch_size=None, count=6, max_batches=2).samples == 12
 
 
-@both_routes
-def test_the_batched_fetch_is_the_one_timed(route):
-    row = one_row(zoo.Batched(), route, batch_size=100, num_workers=0)
+def test_the_batched_fetch_is_the_one_timed():
+    row = one_row(zoo.Batched(), batch_size=100, num_workers=0)
     assert 1000 < row.samples_per_s <= 10_000  # one by one it would be under 100
 
 
-@both_routes
 @pytest.mark.parametrize(
     ("data", "has_epoch"),
     [(zoo.Stream(length=40), True), (zoo.Stream(), False), (zoo.Once(40), False)],
     ids=["finite", "endless", "once"],
 )
-def test_a_stream_with_no_length_is_measured(route, data, has_epoch):
-    row = one_row(data, route, batch_size=4, num_workers=0)
+def test_a_stream_with_no_length_is_measured(data, has_epoch):
+    row = one_row(data, batch_size=4, num_workers=0)
     assert row.status == "ok"
     assert 0 < row.samples_per_s < math.inf
     assert math.isnan(row.epoch_s) != has_epoch
 
 
-@every_route
+@both_kinds_of_worker
 def test_a_slow_worker_start_is_in_the_epoch_but_not_in_the_throughput(route):
     data = zoo.Made(length=32, wait=0.001)
     row = one_row(data, route, batch_size=8, num_workers=2, worker_init_fn=zoo.slow_start, max_batches=8)
@@ -113,9 +109,8 @@ def test_persistent_workers_pay_for_their_start_once():
     assert row.epoch_s < 0.5 < row.first_batch_s
 
 
-@both_routes
-def test_a_warming_cache_is_flagged_and_not_credited_to_later_settings(route, tmp_path):
-    results = sweep(zoo.ColdCache(tmp_path), route, batch_size=[4, 5], num_workers=0, max_batches=16)
+def test_a_warming_cache_is_flagged_and_not_credited_to_later_settings(tmp_path):
+    results = sweep(zoo.ColdCache(tmp_path), batch_size=[4, 5], num_workers=0, max_batches=16)
     assert results.note.str.contains("Drift").all()
     assert "measured again" in results.note[0]
     assert results.samples_per_s.min() > 50  # the most that cold reads allow

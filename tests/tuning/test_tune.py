@@ -44,9 +44,8 @@ def test_a_slow_worker_start_gets_persistent_workers_and_code_that_runs(route):
         assert (loader.persistent_workers, loader.batch_size) == (True, 8)
 
 
-@both_routes
 @pytest.mark.slow
-def test_tiny_rows_get_no_workers_and_a_pointer_to_diagnose(route):
+def test_tiny_rows_get_no_workers_and_a_pointer_to_diagnose():
     rows = TensorDataset(torch.rand(4000, 4), torch.arange(4000))
     loader = DataLoader(rows, 8, shuffle=True, num_workers=2)
     advice = dlkit.tune(
@@ -56,7 +55,7 @@ def test_tiny_rows_get_no_workers_and_a_pointer_to_diagnose(route):
         prefetch_factor=2,
         torch_threads=torch.get_num_threads(),
         max_batches=300,
-        **QUIET | route,
+        **QUIET,
     )
     assert advice.settings["num_workers"] == 0
     assert str(advice).startswith("Use no workers")
