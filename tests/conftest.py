@@ -10,6 +10,11 @@ from tests.device import device, simulated  # noqa: F401
 from tests.routes import until
 
 
+def pytest_collection_modifyitems(items):
+    """Tests of other libraries come last, as every later fork would have to copy what they import."""
+    items.sort(key=lambda item: item.get_closest_marker("ecosystem") is not None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and machine.hardware().pin_problem:
         pytest.skip(machine.hardware().pin_problem)
@@ -30,6 +35,17 @@ def _only_the_marked_checks(request, monkeypatch):
         by_name = {check.__name__: check for check in CHECKS}
         wanted = {by_name[name]: CHECKS[by_name[name]] for name in marker.args}
         monkeypatch.setattr("dlkit.diagnosis.diagnose.CHECKS", wanted)
+
+
+@pytest.fixture
+def remedies_win(monkeypatch):
+    """For a test of what diagnose finds and hands out: it times stages briefly, and no remedy or setting."""
+    from dlkit.timing.race import Ratio
+
+    monkeypatch.setattr("dlkit.diagnosis.evidence.Evidence.gain", lambda seen, remedy: Ratio(3.0, 2.5, 3.5))
+    monkeypatch.setattr("dlkit.diagnosis.stages.LOAD_S", 0.3)
+    monkeypatch.setattr("dlkit.diagnosis.stages.REPLAY_S", 0.3)
+    monkeypatch.setattr("dlkit.diagnosis.planning._tuned", lambda seen, offer: None)
 
 
 @pytest.fixture

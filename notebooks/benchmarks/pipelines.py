@@ -1,6 +1,7 @@
 """Pipelines for the tests and the benchmark of `diagnose`: each cause planted in two forms, and healthy ones.
 
-Each function takes a folder for its files, and returns a loader and a step.
+Each function takes a folder for its files, and returns a loader and a step. It imports the library that it
+needs itself, as a fork inherits all that is loaded.
 """
 
 import copy
@@ -12,14 +13,10 @@ import time
 import zipfile
 from pathlib import Path
 
-import datasets
-import h5py
 import numpy as np
 import pandas as pd
-import pyarrow.parquet as pq
 import torch
 from PIL import Image
-from scipy import ndimage
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import (
     ConcatDataset,
@@ -112,7 +109,10 @@ def large_photos_as_bytes(folder):
 
 class Hdf5(Dataset):
     def __init__(self, path, shape, **storage):
-        with h5py.File(path, "w") as file:
+        import h5py
+
+        self.open = h5py.File
+        with self.open(path, "w") as file:
             file.create_dataset("x", data=RNG.integers(16, size=shape, dtype=np.uint8), **storage)
         self.path, self.length, self.rows = path, shape[0], None
 
@@ -121,7 +121,7 @@ class Hdf5(Dataset):
 
     def __getitem__(self, index):
         if self.rows is None:
-            self.rows = h5py.File(self.path)["x"]
+            self.rows = self.open(self.path)["x"]
         return self.rows[index]
 
 
@@ -131,6 +131,8 @@ def shuffled_hdf5(folder):
 
 
 def split_parquet(folder):
+    import pyarrow.parquet as pq
+
     path = folder / "groups.parquet"
     pd.DataFrame(RNG.random((40_000, 32))).rename(columns=str).to_parquet(path, row_group_size=1000)
     group = functools.lru_cache(1)(lambda n: pq.ParquetFile(path).read_row_group(n).to_pandas().to_numpy())
@@ -190,6 +192,8 @@ def pandas_rows(folder):
 
 
 def scipy_filter(folder):
+    from scipy import ndimage
+
     image = RNG.random((64, 64))
     data = Wrapped(Made(lambda index: image, 4000), lambda pixels: ndimage.median_filter(pixels, 5))
     return DataLoader(data, 16, num_workers=1), waiting(0.002)
@@ -282,6 +286,8 @@ def drafted_photos(folder):
 
 
 def hugging_face(folder):
+    import datasets
+
     table = datasets.Dataset.from_dict({"ids": RNG.integers(9999, size=(8000, 128)), "label": range(8000)})
     table.save_to_disk(folder / "arrow")
     return DataLoader(datasets.load_from_disk(folder / "arrow").with_format("torch"), 32, shuffle=True), None

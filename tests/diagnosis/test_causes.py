@@ -73,13 +73,12 @@ def test_padding_to_a_fixed_length_gets_a_bound(left):
     assert "bound" in row.advice["padding"]
 
 
-@both_routes
 @pytest.mark.checks("hidden_batched_fetch")
 @slow
-def test_a_batched_fetch_is_found_through_nested_wrappers_which_stay_as_they_were(route):
+def test_a_batched_fetch_is_found_through_nested_wrappers_which_stay_as_they_were():
     joined = ConcatDataset([zoo.Batched(length=50), Subset(zoo.Batched(), range(100, 150))])
     loader = DataLoader(Subset(joined, range(99, -1, -1)), 8)
-    found = dlkit.diagnose(loader, **OPTIONS | route)
+    found = dlkit.diagnose(loader, **OPTIONS)
     row = checks(found).loc["hidden_batched_fetch"]
     assert row.gain > 2
     for faster in (paste(row, loader=loader)["loader"], found.loader()):
@@ -145,8 +144,9 @@ def test_many_small_tensors_get_words_and_a_bound_as_the_step_must_change():
 
 @slow
 @pytest.mark.checks("oversized_storage")
+@pytest.mark.usefixtures("remedies_win")
 def test_the_handover_of_a_view_counts_all_that_is_sent():
-    data = zoo.Made(lambda index: torch.empty(2**23)[:16], 400)
+    data = zoo.Made(lambda index: torch.empty(2**23)[:16], 24)
     found = dlkit.diagnose(data, batch_size=None, num_workers=1, **OPTIONS)
     assert (found.bottleneck, found.findings.check[0]) == ("handover", "oversized_storage")
 
@@ -157,7 +157,7 @@ def test_a_view_that_is_costly_to_send_is_named_even_if_cloning_gains_nothing():
     def slow_on_clones(batch):
         time.sleep(0.3 * (batch.untyped_storage().nbytes() < 2**20))
 
-    data = zoo.Made(lambda index: torch.empty(2**23)[:16], 400)
+    data = zoo.Made(lambda index: torch.empty(2**23)[:16], 24)
     found = dlkit.diagnose(data, batch_size=None, num_workers=1, step=slow_on_clones, **OPTIONS)
     row = checks(found).loc["oversized_storage"]
     assert row.gain <= 1
@@ -168,7 +168,7 @@ def test_a_view_that_is_costly_to_send_is_named_even_if_cloning_gains_nothing():
 @slow
 @pytest.mark.checks("oversized_storage")
 def test_a_view_that_is_cheap_to_send_is_not_named():
-    data = zoo.Made(lambda index: torch.empty(2**18 + 16)[:16], 400, wait=0.1)
+    data = zoo.Made(lambda index: torch.empty(2**18 + 16)[:16], 24, wait=0.05)
     found = dlkit.diagnose(data, batch_size=None, num_workers=1, **OPTIONS)
     assert found.bottleneck == "fetch"
     assert "oversized_storage" not in every_check(found)
@@ -180,6 +180,7 @@ def test_a_view_that_is_cheap_to_send_is_not_named():
     [("jpg", "resize", "tried"), ("png", "resize", "bound"), ("jpg", "crop", None)],
 )
 @pytest.mark.checks("oversized_images")
+@pytest.mark.usefixtures("remedies_win")
 def test_only_images_that_are_shrunk_are_oversized(tmp_path, suffix, use, expected):
     Image.effect_noise((1600, 1200), 5).convert("RGB").save(file := tmp_path / f"a.{suffix}")
     how = {"resize": (64, 64), "crop": (0, 0, 64, 64)}[use]

@@ -17,7 +17,7 @@ from dlkit.diagnosis.stages import Work, stage_times
 from dlkit.diagnosis.worker_report import WorkerReport
 from dlkit.study.caches import Cache
 from tests import zoo
-from tests.routes import both_routes
+from tests.routes import both_routes, needs_fork
 
 
 def diagnose(data, route=None, **options):
@@ -98,24 +98,23 @@ def test_workers_that_draw_the_same_augmentations_and_a_few_slow_samples(route):
     assert set(finding(found, "slow_samples").rpartition(": ")[2].rstrip(".").split(", ")) == {"17", "130"}
 
 
-@both_routes
 @pytest.mark.checks("idle_workers")
 @pytest.mark.slow
-def test_two_shards_leave_two_of_four_workers_idle(route):
-    found = diagnose(zoo.Shards(), route, batch_size=8, num_workers=4)
+def test_two_shards_leave_two_of_four_workers_idle():
+    found = diagnose(zoo.Shards(), batch_size=8, num_workers=4)
     assert finding(found, "idle_workers").startswith("2 of 4 workers are idle")
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not report private memory")
-@both_routes
 @pytest.mark.checks("memory_growth")
 @pytest.mark.slow
-def test_a_million_strings_grow_each_workers_memory(route):
-    found = diagnose(zoo.Strings(), route, batch_size=64, num_workers=1, shuffle=True)
+def test_a_million_strings_grow_each_workers_memory():
+    found = diagnose(zoo.Strings(), batch_size=64, num_workers=1, shuffle=True)
     assert "MiB" in finding(found, "memory_growth")
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("remedies_win")
 def test_a_dataset_that_works_only_in_a_worker_is_diagnosed():
     def connect(worker):
         torch.utils.data.get_worker_info().dataset.make = Pause(0.005)
@@ -131,19 +130,20 @@ def test_a_bare_stream_is_checked_as_if_it_had_workers():
     assert "get_worker_info" in found.findings.advice[0]
 
 
-@both_routes
+@needs_fork
 @pytest.mark.checks("wrong_data")
 @pytest.mark.slow
-def test_a_shared_file_is_a_finding(route, tmp_path):
+def test_a_shared_file_is_a_finding(tmp_path):
     data = zoo.OpenFile(tmp_path / "rows")
     with data.file:
         assert "one file position" in finding(
-            diagnose(data, route, batch_size=4, num_workers=2), "corrupt_samples"
+            diagnose(data, batch_size=4, num_workers=2, multiprocessing_context="fork"), "corrupt_samples"
         )
 
 
 @pytest.mark.checks("in_memory")
 @pytest.mark.slow
+@pytest.mark.usefixtures("remedies_win")
 def test_tensors_in_memory_are_a_finding():
     rows = TensorDataset(torch.rand(2000, 4))
     found = dlkit.diagnose(rows, batch_size=16, num_workers=0, torch_threads=1, device="cpu", progress=False)

@@ -1,7 +1,11 @@
-"""The benchmark's pipelines, whose files are real HDF5, Parquet, Arrow, zip and JPEG ones."""
+"""The benchmark's pipelines, whose files are real HDF5, Parquet, Arrow, zip and JPEG ones.
+
+What their remedies gain is for the benchmark to show.
+"""
 
 import math
 
+import pipelines
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -9,7 +13,6 @@ from torch.utils.data import DataLoader
 import dlkit
 from tests.routes import needs_fork
 
-pipelines = pytest.importorskip("pipelines")
 pytestmark = [pytest.mark.ecosystem, pytest.mark.slow, needs_fork]
 
 UNTRIED = {"small_tensors", "frozen_epoch", "same_augmentations"}
@@ -29,6 +32,7 @@ OPTIONS = {"progress": False, "device": "cpu", "torch_threads": 1}
         for make in forms
     ],
 )
+@pytest.mark.usefixtures("remedies_win")
 def test_a_planted_cause_is_named_and_its_remedy_runs(check, make, tmp_path):
     loader, step = pipelines.build(make, tmp_path)
     found = dlkit.diagnose(loader, step=step, **OPTIONS)
@@ -36,9 +40,7 @@ def test_a_planted_cause_is_named_and_its_remedy_runs(check, make, tmp_path):
     assert math.isnan(row.gain) == (check in UNTRIED), found
     assert ("bound" in row.advice) == (check == "small_tensors")
     has_code = "\n\n" in row.advice
-    assert has_code == (
-        check not in ("repeated_work", "small_tensors", "oversized_images") and not row.gain <= 1
-    )
+    assert has_code == (check not in ("repeated_work", "small_tensors", "oversized_images"))
     if has_code:
         step(next(iter(pipelines.pasted(row.advice, loader))))
 

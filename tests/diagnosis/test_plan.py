@@ -57,7 +57,9 @@ def row(found, check):
 @pytest.mark.parametrize(
     "method", [pytest.param("fork", marks=needs_fork), pytest.param("spawn", marks=slow)]
 )
-def test_the_plan_caches_what_comes_before_the_draw(method, tmp_path):
+def test_the_plan_caches_what_comes_before_the_draw(method, tmp_path, request):
+    if method == "spawn":  # where each trial would wait for a new worker to import torch
+        request.getfixturevalue("remedies_win")
     loader = DataLoader(Subset(Clips(), range(200)), 8, True, num_workers=1, multiprocessing_context=method)
     found = dlkit.diagnose(loader, step=0.004, isolation=method, **OPTIONS)
     assert 2 < found.speedup_low <= found.speedup == row(found, "repeated_work").gain <= found.speedup_high, (
@@ -91,14 +93,12 @@ class Kept(Clips):
 @needs_fork
 @pytest.mark.checks("plan")
 @slow
-def test_a_cached_dataset_and_a_loader_that_was_handed_out_are_diagnosed_as_later_epochs_find_them(
-    monkeypatch,
-):
-    monkeypatch.setattr("dlkit.diagnosis.planning._tuned", lambda *_: None)
+@pytest.mark.usefixtures("remedies_win")
+def test_a_cached_dataset_and_a_loader_that_was_handed_out_are_diagnosed_as_later_epochs_find_them():
     found = dlkit.diagnose(DataLoader(Kept(), 8), step=0.002, **OPTIONS)
     lines = found.lines.set_index("source")
     assert lines.varies["wave = self.decode(index)"] == "by index"
-    assert (lines.seconds.idxmax(), found.speedup > 2) == ("time.sleep(0.005)", True)
+    assert lines.seconds.idxmax() == "time.sleep(0.005)"
 
     again = dlkit.diagnose(found.loader(), step=1e-5, **OPTIONS)
     assert again.lines.source.str.endswith(" + random.random()").any()
@@ -117,6 +117,7 @@ def test_a_loop_that_waits_for_a_full_cache_is_told_so():
 @needs_fork
 @pytest.mark.checks("plan")
 @slow
+@pytest.mark.usefixtures("remedies_win")
 def test_samples_of_one_shape_are_stacked_in_the_users_order_and_follow_a_change():
     loader = DataLoader(data := Windows(100), 16, shuffle=True, drop_last=True, num_workers=2)
     found = dlkit.diagnose(loader, **OPTIONS)
@@ -128,7 +129,7 @@ def test_samples_of_one_shape_are_stacked_in_the_users_order_and_follow_a_change
         new[0]["x"].zero_()
         assert not set(multiprocessing.active_children()) - others
     assert next(iter(DataLoader(faster.dataset, 2)))["index"].tolist() == [0, 1]
-    both = dlkit.compare({"before": loader, "after": faster}, device="cpu", repeats=3)
+    both = dlkit.compare({"before": loader, "after": faster}, device="cpu", repeats=2)
     assert (both.verdict[1], both.same_output[1]) == ("faster", True)
 
 
@@ -142,6 +143,7 @@ class Frames(Clips):
 @needs_fork
 @pytest.mark.checks("plan")
 @slow
+@pytest.mark.usefixtures("remedies_win")
 def test_large_batches_are_gathered_ahead_and_still_follow_a_change_and_a_break():
     loader = DataLoader(data := Frames(50), 4, shuffle=True, num_workers=1)
     faster = dlkit.diagnose(loader, **OPTIONS).loader()

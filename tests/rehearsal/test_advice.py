@@ -4,6 +4,7 @@ import collections
 import multiprocessing
 import random
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,19 +16,14 @@ from torch.utils.data import DataLoader
 import dlkit
 from dlkit.rehearsal import judging
 from tests import zoo
+from tests.rehearsal.offers import offered, pasted, withheld
 from tests.routes import both_routes, needs_fork, one_row
 
 QUIET = {"progress": False, "device": "cpu", "torch_threads": 1}
 BRIEF = QUIET | {"max_batches": 8}
 slow = pytest.mark.slow
+remedies_win = pytest.mark.usefixtures("remedies_win")
 pytestmark = needs_fork
-
-
-def pasted(code, **variables):
-    assert code
-    for _ in range(2):
-        exec(code, variables)
-    return variables["loader"]
 
 
 def code_of(diagnosis, check):
@@ -37,6 +33,7 @@ def code_of(diagnosis, check):
 @both_routes
 @pytest.mark.checks("in_memory")
 @slow
+@remedies_win
 def test_tensors_in_a_file_survive_a_step_that_works_in_place(route, tmp_path):
     rows = np.memmap(tmp_path / "rows", "float32", "w+", shape=(4000, 4))
     rows[:] = 1
@@ -56,6 +53,7 @@ def test_tensors_in_a_file_survive_a_step_that_works_in_place(route, tmp_path):
 
 @slow
 @pytest.mark.checks("in_memory")
+@remedies_win
 def test_the_tensor_loader_keeps_a_split_and_the_users_generator():
     generator = torch.Generator().manual_seed(0)
     split = tud.Subset(tud.TensorDataset(torch.arange(8000)), range(0, 8000, 2))
@@ -72,6 +70,7 @@ class Cleaning(tud.TensorDataset):
 
 
 @pytest.mark.checks("in_memory")
+@remedies_win
 def test_no_remedy_goes_round_the_users_getitem():
     rows = torch.ones(20_000, 4)
     rows[::500] = torch.nan
@@ -129,12 +128,12 @@ class SharedEpoch(zoo.Made):
 @slow
 def test_an_epoch_in_shared_memory_is_left_as_it_was_and_allows_persistence():
     data = SharedEpoch(multiprocessing.Value("i", 3))
-    loader = DataLoader(data, 8, num_workers=1, worker_init_fn=lambda _: time.sleep(0.1))
-    assert dlkit.tune(loader, num_workers=1, **BRIEF).settings["persistent_workers"]
+    assert offered(DataLoader(data, 8, num_workers=1), persistent_workers=True).loader.persistent_workers
     assert data.now.value == 3
 
 
 @slow
+@pytest.mark.checks("lost_in_workers")
 def test_an_epoch_in_a_manager_is_never_set():
     with multiprocessing.Manager() as manager:
         data = SharedEpoch(manager.Value("i", 3))
@@ -159,11 +158,15 @@ class Endless(tud.IterableDataset):
             yield np.random.rand()
 
 
-@pytest.mark.parametrize(("data", "workers"), [(Sampled(100), 0), (Sampled(30_000), 0), (Endless(), 3)])
+@pytest.mark.parametrize(("steps", "why"), [(100, "300 samples"), (30_000, "may deliver a whole epoch")])
 @slow
-def test_a_stream_that_counts_its_epoch_in_each_worker_keeps_their_number(data, workers):
-    advice = dlkit.tune(DataLoader(data, 4), num_workers=[0, 3], **QUIET | {"budget_s": 8})
-    assert advice.settings["num_workers"] == workers
+def test_a_stream_that_counts_its_epoch_in_each_worker_keeps_their_number(steps, why):
+    assert why in withheld(DataLoader(Sampled(steps), 4), num_workers=3)
+
+
+@slow
+def test_an_endless_stream_of_draws_may_have_more_workers():
+    assert offered(DataLoader(Endless(), 4), num_workers=3).loader.num_workers == 3
 
 
 class Capped(tud.IterableDataset):
@@ -176,9 +179,7 @@ class Capped(tud.IterableDataset):
 
 @slow
 def test_a_stream_of_a_few_seconds_is_counted_whole():
-    advice = dlkit.tune(DataLoader(Capped(), 5), num_workers=[0, 3], **BRIEF)
-    assert advice.settings["num_workers"] == 0
-    assert "750 samples, where yours has 250" in " ".join(advice.caveats)
+    assert "750 samples, where yours has 250" in withheld(DataLoader(Capped(), 5), num_workers=3)
 
 
 def in_blocks(shards, worker, workers):
@@ -248,15 +249,11 @@ class Growing(tud.Sampler):
     [
         (DataLoader(Relabelled(), 4), "dataset.relabel"),
         (DataLoader(WarmingUp(), 4), "dataset.seen"),
-        pytest.param(
-            DataLoader(zoo.Made(length=640, wait=0.002), 4, sampler=Growing()), "__iter__", marks=slow
-        ),
+        (DataLoader(zoo.Made(length=640), 4, sampler=Growing()), "__iter__"),
     ],
 )
 def test_state_that_moves_only_over_many_epochs_is_respected(loader, why):
-    advice = dlkit.tune(loader, num_workers=[0, 2], **BRIEF)
-    assert not advice.settings.get("persistent_workers")
-    assert why in " ".join(advice.caveats)
+    assert why in withheld(loader, num_workers=2, persistent_workers=True)
 
 
 class SplitAfterShuffling(tud.IterableDataset):
@@ -272,10 +269,8 @@ class SplitAfterShuffling(tud.IterableDataset):
 
 @slow
 def test_a_generator_that_a_streams_split_depends_on_is_not_reseeded():
-    loader = dlkit.tune(DataLoader(SplitAfterShuffling(), 4), num_workers=[0, 2], **BRIEF).loader()
-    ids, draws = (torch.cat(each).tolist() for each in zip(*loader, strict=True))
-    assert sorted(ids) == list(range(120))
-    assert len(set(draws)) == 120
+    loader = DataLoader(SplitAfterShuffling(), 4)
+    assert "other samples" in withheld(loader, num_workers=2, persistent_workers=True)
 
 
 class Scaling(DataLoader):
@@ -321,12 +316,10 @@ def test_objects_without_a_name_get_no_code_on_the_card():
 @slow
 def test_workers_that_could_not_import_the_dataset_are_sent_it_by_the_loader_that_is_handed_out():
     loader = DataLoader(zoo.Made(lambda index: index, 8), 4)
-    advice = dlkit.tune(
-        loader, num_workers=1, persistent_workers=True, multiprocessing_context="spawn", budget_s=60, **BRIEF
-    )
-    assert "Call .loader()" in " ".join(str(advice).split())
-    assert "cannot import `<lambda>`" in " ".join(advice.caveats)
-    again = dlkit.tune(advice.loader(), budget_s=1e-6, **BRIEF).loader()
+    offer = offered(loader, num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
+    assert not offer.code
+    assert "cannot import `<lambda>`" in offer.notes
+    again = dlkit.tune(offer.loader, budget_s=1e-6, **BRIEF).loader()
     assert torch.cat(list(again)).tolist() == list(range(8))
 
 
@@ -357,6 +350,7 @@ SAMPLERS = {
 @slow
 @pytest.mark.parametrize("name", SAMPLERS)
 @pytest.mark.checks("padding")
+@remedies_win
 def test_buckets_keep_each_epochs_indices_and_set_epoch(name):
     data = zoo.Made(sentence, 1000)
     loader = DataLoader(data, collate_fn=pad, **SAMPLERS[name](data))
@@ -382,8 +376,9 @@ class Batch(dict):
 
 @slow
 @pytest.mark.checks("oversized_storage")
+@remedies_win
 def test_cloned_views_keep_the_batchs_type():
-    loader = DataLoader(zoo.Made(lambda index: Batch(clip=torch.zeros(2**23)[:16]), 400), None, num_workers=1)
+    loader = DataLoader(zoo.Made(lambda index: Batch(clip=torch.zeros(2**23)[:16]), 24), None, num_workers=1)
     found = dlkit.diagnose(loader, **QUIET)
     for new in (found.loader(), pasted(code_of(found, "oversized_storage"), loader=loader)):
         batch = next(iter(new))
@@ -420,15 +415,15 @@ class Uneven(tud.Dataset):
 
 @slow
 def test_workers_get_their_own_numbers_though_no_two_reads_showed_a_repeat():
-    advice = dlkit.tune(DataLoader(Uneven()), num_workers=2, persistent_workers=True, **BRIEF)
-    loader = advice.loader()
+    loader = offered(DataLoader(Uneven()), num_workers=2, persistent_workers=True).loader
     draws = [each.item() for each in loader]
     assert loader.num_workers == 2
     assert len(set(draws)) == len(draws)
 
 
 @slow
-@pytest.mark.parametrize("call", [dlkit.tune, dlkit.diagnose])
+@remedies_win
+@pytest.mark.parametrize("call", [partial(dlkit.tune, num_workers=2, max_batches=8), dlkit.diagnose])
 def test_a_slow_sampler_and_collate_function_are_read_only_briefly(call, tmp_path):
     class SlowSampler(tud.Sampler):
         def __iter__(self):

@@ -1,7 +1,6 @@
 """Advice on real libraries' loaders. Each is imported in its test, as a fork inherits all that is loaded."""
 
 import time
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,18 +9,11 @@ from torch.utils.data import DataLoader
 
 import dlkit
 from tests import zoo
+from tests.rehearsal.offers import offered, pasted, withheld
 from tests.routes import needs_fork
 
 BRIEF = {"progress": False, "device": "cpu", "torch_threads": 1, "max_batches": 12}
 pytestmark = [pytest.mark.ecosystem, pytest.mark.slow, needs_fork]
-
-
-def waited(sample, seconds=0.001):
-    time.sleep(seconds)
-    return sample
-
-
-slowly = partial(waited, seconds=0.005)  # so that workers gain on a busy machine too
 
 
 @pytest.fixture
@@ -51,43 +43,45 @@ def test_a_shuffle_that_counts_its_own_epochs_still_differs(shards, workers):
         *steps,
         webdataset.decode(),
         webdataset.to_tuple("cls"),
-        webdataset.map(slowly),
     )
     loader = DataLoader(data, 8, num_workers=workers, persistent_workers=bool(workers))
-    new = (advice := dlkit.tune(loader, num_workers=[0, 1, 2, 4], **BRIEF)).loader()
+    assert "replay the first" in withheld(loader, num_workers=2, persistent_workers=False)
+    new = offered(loader, num_workers=2, persistent_workers=True).loader
     one, two = orders(new)
     assert one != two
     assert sorted(one) == sorted(two) == list(range(160))
-    assert new.num_workers > 1, advice
-    assert "frozen_epoch" not in list(dlkit.diagnose(new, step=0.02, progress=False).findings.check)
-    assert "frozen_epoch" in list(
-        dlkit.diagnose(DataLoader(data, 8, num_workers=1), step=0.02, progress=False).findings.check
-    )
+    restarts = not workers
+    diagnosed = DataLoader(data, 8, num_workers=1, persistent_workers=not restarts)
+    found = dlkit.diagnose(diagnosed, step=0.02, progress=False)
+    assert ("frozen_epoch" in list(found.findings.check)) == restarts
 
 
-@pytest.mark.parametrize(("length", "workers"), [(3000, 0), (3000, 2), (64, 2)])
-def test_an_epoch_of_resampled_shards_keeps_its_length(shards, length, workers):
+@pytest.mark.parametrize(
+    ("length", "workers", "why"),
+    [(10**6, 0, "`with_epoch` counts"), (10**6, 2, "`with_epoch` counts"), (64, 2, "192 samples")],
+)
+def test_an_epoch_of_resampled_shards_keeps_its_length(shards, length, workers, why):
     import webdataset
 
     data = webdataset.WebDataset(shards, resampled=True, shardshuffle=False).decode().to_tuple("cls")
-    advice = dlkit.tune(DataLoader(data.map(waited).with_epoch(length), 8, num_workers=workers), **BRIEF)
-    assert max(1, advice.settings["num_workers"]) == max(1, workers)
+    loader = DataLoader(data.with_epoch(length), 8, num_workers=workers)
+    assert why in withheld(loader, num_workers=3, persistent_workers=not workers)
 
 
 def test_long_shuffled_shards_get_workers(shards):
     import webdataset
 
-    data = webdataset.WebDataset(shards * 20, shardshuffle=10).shuffle(30).decode().to_tuple("cls")
-    advice = dlkit.tune(DataLoader(data.map(slowly), 8), step=0.002, **BRIEF)
-    assert advice.settings["num_workers"] > 1, advice
+    data = webdataset.WebDataset(shards * 2000, shardshuffle=10).shuffle(30).decode().to_tuple("cls")
+    assert offered(DataLoader(data, 8), num_workers=2, persistent_workers=True).loader.num_workers == 2
 
 
+@pytest.mark.checks("lost_in_workers")
 def test_a_hugging_face_stream_keeps_its_epoch_and_gets_workers():
     import datasets
 
     table = datasets.Dataset.from_dict({"id": range(160)})
-    stream = table.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=10).map(slowly)
-    loader = dlkit.tune(DataLoader(stream, 8), num_workers=[0, 2], **BRIEF).loader()
+    stream = table.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=10)
+    loader = offered(DataLoader(stream, 8), num_workers=2).loader
     dlkit.diagnose(loader, step=0.02, progress=False)
     assert (stream.epoch, loader.num_workers) == (0, 2)
     epochs = []
@@ -118,18 +112,19 @@ def test_graph_loaders_keep_their_class_and_their_batches():
     assert str(advice).startswith("Call .loader()")
     assert torch.cat([batch.x for batch in advice.loader()]).equal(graph.x)
 
-    loader = GraphLoader(zoo.Made(lambda index: graph, 64, wait=0.002), 4, follow_batch=["x"])
-    advice = dlkit.tune(loader, num_workers=2, **BRIEF)
-    exec(advice.code, pasted := {"loader": loader, "GraphLoader": GraphLoader})
-    assert (pasted["loader"].num_workers, "x_batch" in next(iter(pasted["loader"]))) == (2, True)
+    loader = GraphLoader(zoo.Made(lambda index: graph, 64), 4, follow_batch=["x"])
+    new = pasted(dlkit.tune(loader, num_workers=2, **BRIEF).code, loader=loader, GraphLoader=GraphLoader)
+    assert (new.num_workers, "x_batch" in next(iter(new))) == (2, True)
 
 
 def row(index):
     return {"x": np.float32([index])}
 
 
-@pytest.mark.parametrize("watched", [False, True])
-@pytest.mark.parametrize("kind", ["two devices", "drop_last", "stream"])
+@pytest.mark.parametrize(
+    ("kind", "watched"),
+    [("two devices", False), ("two devices", True), ("drop_last", True), ("stream", False)],
+)
 def test_the_trainers_batches_stay_as_they_were(kind, watched, tmp_path):
     import transformers
 

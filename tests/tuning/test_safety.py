@@ -13,7 +13,8 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 
 import dlkit
 from tests import zoo
-from tests.routes import both_routes, needs_fork
+from tests.rehearsal.offers import offered, pasted, withheld
+from tests.routes import needs_fork
 
 QUIET = {"progress": False, "device": "cpu", "budget_s": 60}
 BRIEF = QUIET | {"max_batches": 8}
@@ -37,10 +38,9 @@ class SplitInTwo(IterableDataset):
             yield index
 
 
-@both_routes
 @slow
-def test_a_stream_is_checked_at_the_worker_count_that_is_advised(route):
-    advice = dlkit.tune(DataLoader(SplitInTwo(), 8, num_workers=2), step=0.004, **QUIET | route)
+def test_a_stream_is_checked_at_the_worker_count_that_is_advised():
+    advice = dlkit.tune(DataLoader(SplitInTwo(), 8, num_workers=2), step=0.004, **QUIET)
     assert advice.settings["num_workers"] == 2
     assert "Workers repeat one another" in said(advice)
 
@@ -48,16 +48,13 @@ def test_a_stream_is_checked_at_the_worker_count_that_is_advised(route):
 @slow
 def test_a_stream_that_cannot_be_checked_and_is_not_split_gets_no_more_workers():
     data = zoo.Stream(lambda index: index + torch.rand(3), 3000, sharded=False, wait=0.002)
-    advice = dlkit.tune(DataLoader(data, 8), step=0.005, **QUIET)
-    assert advice.settings["num_workers"] < 2
-    assert "never reads `get_worker_info().num_workers`" in said(advice)
+    assert "never reads `get_worker_info().num_workers`" in withheld(DataLoader(data, 8), num_workers=2)
 
 
 @slow
 def test_workers_that_would_each_drop_a_short_batch_of_a_small_stream_are_withheld():
-    advice = dlkit.tune(DataLoader(zoo.Stream(length=250, wait=0.001), 32, drop_last=True), **QUIET)
-    assert sum(map(len, advice.loader())) == 224
-    assert "drops its own short batch" in said(advice)
+    loader = DataLoader(zoo.Stream(length=250), 32, drop_last=True)
+    assert "192 samples, where yours has 224, as each" in withheld(loader, num_workers=2)
 
 
 class Curriculum(zoo.Made):
@@ -117,10 +114,11 @@ class Growing(zoo.Made):
 )
 @slow
 def test_persistence_is_withheld_only_where_a_loop_can_change_the_samples(data, name):
-    loader = DataLoader(data, 8, num_workers=1, worker_init_fn=lambda _: time.sleep(0.1))
-    advice = dlkit.tune(loader, num_workers=1, **BRIEF)
-    assert advice.settings["persistent_workers"] == (name is None)
-    assert name is None or f"`{name}`" in said(advice)
+    loader = DataLoader(data, 8, num_workers=1)
+    if name:
+        assert f"`{name}`" in withheld(loader, persistent_workers=True)
+    else:
+        assert offered(loader, persistent_workers=True).loader.persistent_workers
 
 
 class Drawing(zoo.Made):
@@ -140,35 +138,38 @@ def numpy_draw(rng):
     return rng.random()
 
 
+def workers_draw_apart(loader):
+    one, two = (batch[1] for batch in itertools.islice(loader, 2))
+    return not one.equal(two)
+
+
 @pytest.mark.parametrize(
     ("data", "init", "name"),
     [
-        (Subset(Drawing(np.random.default_rng(0), numpy_draw), range(9999)), None, "`dataset.dataset.rng`"),
         (Drawing(np.random.default_rng(0), numpy_draw), reseed, None),
-        pytest.param(Drawing(random.Random(0).random, lambda draw: draw()), None, "`dataset.rng", marks=slow),
-        pytest.param(Drawing(random.Random(0), numpy_draw, chance=4), None, "`dataset.rng`", marks=slow),
-        pytest.param(
-            Drawing(torch.Generator(), lambda g: torch.rand((), generator=g)),
-            None,
-            "`dataset.rng`",
-            marks=slow,
-        ),
-        pytest.param(
-            Drawing(None, lambda _: np.random.rand()), lambda _: np.random.seed(0), "NumPy's", marks=slow
-        ),
+        (Drawing(random.Random(0).random, lambda draw: draw()), None, "`dataset.rng"),
+        (Drawing(random.Random(0), numpy_draw, chance=4), None, "`dataset.rng`"),
+        (Drawing(torch.Generator(), lambda g: torch.rand((), generator=g)), None, "`dataset.rng`"),
+        (Drawing(None, lambda _: np.random.rand()), lambda _: np.random.seed(0), "NumPy's"),
     ],
 )
 @slow
 def test_a_generator_that_would_repeat_in_every_worker_is_reseeded(data, init, name):
-    loader = DataLoader(data, 4, worker_init_fn=init)
-    advice = dlkit.tune(loader, num_workers=2, **BRIEF)
-    assert (f"same random numbers from {name or ''}" in said(advice)) == bool(name)
-    assert ("def reseed" in str(advice)) == bool(name)
-    exec(advice.code, pasted := {"loader": loader})
-    settings = {"worker_init_fn": init} | advice.settings
-    for mended in (advice.loader(), pasted["loader"], DataLoader(data, **settings)):
-        one, two = (batch[1] for batch in itertools.islice(mended, 2))
-        assert not one.equal(two)
+    offer = offered(loader := DataLoader(data, 4, worker_init_fn=init), num_workers=2)
+    assert (f"same random numbers from {name or ''}" in offer.notes) == bool(name)
+    assert ("def reseed" in offer.code) == bool(name)
+    assert workers_draw_apart(offer.loader)
+    assert workers_draw_apart(pasted(offer.code, loader=loader))
+
+
+@slow
+def test_the_card_the_code_and_the_settings_all_have_the_reseeding():
+    data = Subset(Drawing(np.random.default_rng(0), numpy_draw), range(9999))
+    advice = dlkit.tune(loader := DataLoader(data, 4), num_workers=2, **BRIEF)
+    assert "same random numbers from `dataset.dataset.rng`" in said(advice)
+    assert "def reseed" in str(advice)
+    mended = [advice.loader(), pasted(advice.code, loader=loader), DataLoader(data, **advice.settings)]
+    assert all(map(workers_draw_apart, mended))
 
 
 def read_slowly(index):

@@ -78,6 +78,7 @@ def test_a_step_that_computes_is_replayed_on_the_cpu():
 
 
 @pytest.mark.slow
+@pytest.mark.checks
 def test_tune_diagnose_and_explore_take_a_run(run):
     advice = dlkit.tune(run, num_workers=[0, 2], progress=False, budget_s=60)
     assert (advice.settings["num_workers"], advice.torch_threads) == (2, torch.get_num_threads())
