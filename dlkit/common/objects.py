@@ -33,7 +33,7 @@ EPOCH = re.compile(r"_*((cur|curr|current|this)_)?epoch(_(idx|index|id|num|numbe
 # The name of a method that changes its container or array in place. Those of a tensor end in an underscore.
 IN_PLACE = re.compile(
     r"append\w*|extend\w*|insert|pop\w*|remove|discard|clear|add|(\w+_)?update|setdefault|sort|reverse|fill"
-    r"|__(set|del)item__|[a-z]\w*[a-z]_"
+    r"|__((set|del)item|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))__|[a-z]\w*[a-z]_"
 )
 CHANGE_THEIR_ARGUMENT = ("shuffle", "put", "copyto", "putmask")
 

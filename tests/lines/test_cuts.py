@@ -170,6 +170,10 @@ NOT_CACHED = {
         "return logged(index)\n<\n<def logged(i):\n<    time.sleep(0.002 if i < 99 else print(i))\n<    "
         "return i"
     ),
+    "a setter that calls an operator": (
+        "return slow(index + self.shift[0])\n<    shift = np.zeros(1)\n<\n"
+        "<    def grow(self):\nself.shift.__iadd__(1)"
+    ),
     "the worker": "return slow(index + bool(torch.utils.data.get_worker_info()))",
 }
 
