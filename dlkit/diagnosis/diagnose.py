@@ -111,7 +111,7 @@ def _weighed(finding: Finding, seen: Evidence) -> Iterator[Finding]:
     advice, speedup = finding.advice, UNTRIED
     offer = seen.offer(finding.change) if finding.change else None
     if isinstance(offer, Objection):
-        advice, offer = f"The usual remedy is withheld. {offer}", None
+        advice, offer = f'The usual remedy is withheld: "{advice}" {offer}', None
     elif offer:
         speedup = seen.gain_of(offer, later=finding.later)
     elif finding.trial:

@@ -74,7 +74,7 @@ class Finding:
             return (
                 f"Not tried. It is nearly all of the time, so the bound on the gain is above {HIGHEST_BOUND}."
             )
-        if not math.isnan(self.bound):
+        if self.bound >= LISTED_GAIN:
             return (
                 f"Not tried. Its share of the time sets a bound: at most {number(self.bound)} times as fast."
             )

@@ -144,11 +144,10 @@ def _compare_epochs(own: Log, new: Log, again: Again) -> Iterator[Objection]:
         by_chance |= new_by_chance
     epoch = next((number for number, fields in enumerate(differences) if fields - by_chance), None)
     if epoch == 0:
-        yield Objection(
-            Harm.OTHER_DATA,
-            "Its batches differ from yours under the same seeds, as when a sample depends on its worker or "
-            "on earlier reads.",
-        )
+        why = "Its batches differ from yours under the same seeds"
+        if own.setting.num_workers != new.setting.num_workers:
+            why += ", as when a sample depends on its worker or on earlier reads"
+        yield Objection(Harm.OTHER_DATA, f"{why}.")
     elif epoch == 1:
         yield _COUNTS_EPOCHS if restarts(new.setting) else _CHANGES_AS_READ
     elif epoch == 2:

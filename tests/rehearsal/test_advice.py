@@ -395,7 +395,8 @@ class Disagreeing(zoo.Batched):
 def test_a_remedy_that_changes_the_batches_is_withheld_with_the_reason():
     loader = DataLoader(tud.ConcatDataset([Disagreeing(length=200)]), 8)
     found = dlkit.diagnose(loader, **QUIET)
-    assert "withheld" in found.findings.advice[0]
+    assert found.findings.advice[0].startswith('The usual remedy is withheld: "Give the wrapper one')
+    assert "under the same seeds. " in found.findings.advice[0]
     assert not code_of(found, "hidden_batched_fetch")
     assert found.loader().dataset is loader.dataset
 
