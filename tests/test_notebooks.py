@@ -21,14 +21,14 @@ LOCAL_PATH = re.compile(r"""(?:^|[\s"'(=>])(?:/(?:home|Users|root|tmp|var|opt|wo
 # What makes each tutorial quick. Paths are relative to the notebook, and `workplace` makes them.
 SMALL = {
     "01_explore": {"DATA": "photos", "BATCH_SIZES": [2, 4], "WORKERS": [0, 1]},
-    "02_tune": {"DATA": "photos", "BATCH_SIZE": 2, "BUDGET_S": 10, "CHECK_SAMPLES": 4},
+    "02_tune": {"DATA": "photos", "BATCH_SIZE": 2, "BUDGET_S": 5, "CHECK_SAMPLES": 4},
     "03_in_memory": {"ROWS": 300, "BATCH_SIZES": [10, 100], "REPEATS": 3},
     "04_samplers": {"DATA_SIZE": 999, "BATCH_SIZES": [4, 64], "REPEATS": 3},
     "05_criteo": {"SYNTHETIC_ROWS": 2000, "BATCH_SIZES": [16, 128], "STEPS": 10},
     "06_share": {"DATA": "rows.npy", "BATCH_SIZES": [8], "WORKERS": [0], "COMPARE_S": 2},
-    "07_watch": {"BATCH_SIZE": 4, "EPOCHS": 1, "BUDGET_S": 10},
+    "07_watch": {"EPOCHS": 1, "BUDGET_S": 5},
     "08_cluster": {"DATA": "rows.npy", "WORKERS": [0]},
-    "09_faster": {"DATA": "photos", "BATCH_SIZE": 2, "BUDGET_S": 15},
+    "09_faster": {"DATA": "photos", "BATCH_SIZE": 2, "BUDGET_S": 8},
 }
 OWN_LOADER = """
 import torch
@@ -57,12 +57,15 @@ def charts(path):
     return [output["data"] for output in outputs(path) if CHART in output.get("data", {})]
 
 
-def with_every_cell_again(path, target):
-    """Copy a notebook, and have it run its cells once more, backwards."""
+def with_a_second_pass(path, target):
+    """Copy a notebook, and have it run once more on a loader, if it takes data, and then backwards."""
     notebook = read(path)
     cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
     first = next(at for at, cell in enumerate(cells) if "parameters" in cell["metadata"].get("tags", ())) + 1
-    notebook["cells"] += [{**cell, "id": f"again-{at}"} for at, cell in enumerate(cells[first:][::-1])]
+    again = cells[first:][::-1]
+    if "DATA = None" in path.read_text("utf-8"):
+        again = [{**cells[first], "source": OWN_LOADER}, *cells[first:], *again[1:]]
+    notebook["cells"] += [{**cell, "id": f"again-{at}"} for at, cell in enumerate(again)]
     target.write_text(json.dumps(notebook), "utf-8")
     return target
 
@@ -131,13 +134,13 @@ def test_the_set_up_cell_installs_only_a_missing_kit_and_only_from_the_named_sou
 
 @each(TUTORIALS)
 @pytest.mark.slow
-def test_a_tutorial_runs_with_other_parameters_and_any_cell_runs_again(path, workplace):
+def test_a_tutorial_runs_on_other_data_and_on_a_batch_sampler_and_any_cell_runs_again(path, workplace):
     import papermill
 
     parameters = SMALL[path.stem]
     assert set(parameters) <= set(papermill.inspect_notebook(str(path)))
     executed = workplace / path.name
-    twice = with_every_cell_again(path, workplace / "twice.ipynb")
+    twice = with_a_second_pass(path, workplace / "twice.ipynb")
     papermill.execute_notebook(twice, executed, parameters, cwd=workplace, progress_bar=False)
     drawn = [chart[CHART] for chart in charts(executed)]
     assert any(each.get("data", {}).keys() & PICTURES for each in outputs(executed))
@@ -146,21 +149,6 @@ def test_a_tutorial_runs_with_other_parameters_and_any_cell_runs_again(path, wor
     assert all(any(trace.get("x") or trace.get("y") for trace in chart["data"]) for chart in drawn)
     if "DATA" in parameters:
         assert parameters["DATA"] in " ".join(texts(outputs(executed)))
-
-
-@each([path for path in TUTORIALS if "DATA = None" in path.read_text("utf-8")])
-@pytest.mark.slow
-def test_a_tutorial_runs_on_a_loader_with_a_batch_sampler(path, workplace):
-    from nbclient import NotebookClient
-    from nbformat import reads
-
-    notebook = reads(path.read_text("utf-8"), as_version=4)
-    (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
-    cell.source += "".join(f"\n{name} = {value!r}" for name, value in SMALL[path.stem].items()) + OWN_LOADER
-    NotebookClient(notebook, resources={"metadata": {"path": workplace}}).execute()
-    assert any(
-        each.get("data", {}).keys() & PICTURES for cell in notebook.cells for each in cell.get("outputs", ())
-    )
 
 
 @pytest.mark.slow

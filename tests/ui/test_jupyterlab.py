@@ -142,6 +142,7 @@ def test_charts_survive_the_menus_export_and_a_notebook_that_is_not_trusted(lab,
 def test_after_run_all_the_tutorials_chart_is_in_view_and_an_executed_copy_exports(lab, page):
     tutorial = Path(__file__).parents[2] / "notebooks" / "01_explore.ipynb"
     quick = tutorial.read_text("utf-8").replace("WORKERS = [0, 4]", "WORKERS = [0, 0]")
+    quick = quick.replace("BATCH_SIZES = [8, 64]", "BATCH_SIZES = [8, 16]")
     (lab.folder / "tutorial.ipynb").write_text(quick, "utf-8")
     shutil.copy(lab.folder / "tutorial.ipynb", lab.folder / "executed.ipynb")
     page.set_viewport_size({"width": 1280, "height": 800})
