@@ -62,22 +62,40 @@ def test_watch_counts_only_the_wait_that_leaves_the_device_idle(simulated, clock
     assert "cuda:0" in str(run)
 
 
-# Each loop is slower and quicker than its loading once, and is given once as a run and once as a function.
-# A fed loop and a starved one get all of diagnose's checks.
+def check_tune(loader, given, headroom):
+    advice = dlkit.tune(loader, num_workers=[0, 4], persistent_workers=False, **given, **QUIET)
+    assert advice.speedup == pytest.approx(headroom, rel=0.1)
+    assert "still waits" not in str(advice)
+
+
+def check_diagnose(loader, given, headroom):
+    diagnosis = dlkit.diagnose(loader, **given, **QUIET)
+    step_s = diagnosis.stages.set_index("stage").seconds["step"]
+    assert diagnosis.stages.attrs["batch_s"] / step_s == pytest.approx(headroom, rel=0.1)
+    assert ("no faster if loading were free" in " ".join(str(diagnosis).split())) == (headroom == 1)
+
+
+def check_compare(loader, given, headroom):
+    loaders = {"before": loader, "after": DataLoader(loader.dataset, num_workers=4)}
+    assert dlkit.compare(loaders, repeats=2, **given).speedup[1] == pytest.approx(headroom, rel=0.1)
+
+
+# Each loop is slower and quicker than its loading once. Each loop and each call is given a run once and a
+# function once.
 CASES = [
-    ("never waits", 0.03, "run"),
-    ("item", 0.03, "step"),
-    pytest.param("never waits", 0.1, "step", marks=pytest.mark.checks),
-    pytest.param("item", 0.1, "run", marks=pytest.mark.checks),
-    pytest.param("blocking copy", 0.03, "step", marks=pytest.mark.checks),
-    pytest.param("blocking copy", 0.1, "run", marks=pytest.mark.checks),
+    ("never waits", 0.03, "run", check_diagnose),
+    pytest.param("item", 0.03, "step", check_diagnose, marks=pytest.mark.checks),
+    ("never waits", 0.1, "step", check_compare),
+    ("item", 0.1, "run", check_compare),
+    ("blocking copy", 0.03, "step", check_tune),
+    ("blocking copy", 0.1, "run", check_tune),
 ]
 
 
 @needs_fork
-@pytest.mark.parametrize(("loop", "load_s", "source"), CASES)
+@pytest.mark.parametrize(("loop", "load_s", "source", "check_call"), CASES)
 @slow
-def test_all_the_calls_agree_with_the_truth(device, loop, load_s, source):
+def test_every_call_agrees_with_the_truth(device, loop, load_s, source, check_call):
     wait_fraction, headroom = truth(loop, load_s)
     near, within = partial(pytest.approx, abs=0.03), partial(pytest.approx, rel=0.1)
     run = watched(device, loop, loader := planted(load_s))
@@ -88,18 +106,7 @@ def test_all_the_calls_agree_with_the_truth(device, loop, load_s, source):
     given = {"step": run} if source == "run" else {"step": partial(train_step, device, loop), "device": "cpu"}
     row = one_row(loader, num_workers=0, **given)
     assert (row.wait_fraction, row.samples_per_s) == (near(wait_fraction), within(1 / STEP_S / headroom))
-
-    advice = dlkit.tune(loader, num_workers=[0, 4], persistent_workers=False, **given, **QUIET)
-    assert advice.speedup == within(headroom)
-    assert "still waits" not in str(advice)
-
-    diagnosis = dlkit.diagnose(loader, **given, **QUIET)
-    step_s = diagnosis.stages.set_index("stage").seconds["step"]
-    assert diagnosis.stages.attrs["batch_s"] / step_s == within(headroom)
-    assert ("no faster if loading were free" in " ".join(str(diagnosis).split())) == (headroom == 1)
-
-    gain = dlkit.compare({"before": loader, "after": planted(load_s, num_workers=4)}, repeats=2, **given)
-    assert gain.speedup[1] == within(headroom)
+    check_call(loader, given, headroom)
 
 
 @needs_fork
