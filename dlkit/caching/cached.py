@@ -16,7 +16,7 @@ from dlkit.caching.functions import CachedFunction
 
 T = TypeVar("T")
 
-_READ = re.compile(r"(self\.)?\w+(\[:\d+\])?")
+_READ = re.compile(r"\w+(\.\w+)*(\[:\d+\])?")
 
 
 @overload

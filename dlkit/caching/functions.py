@@ -16,8 +16,9 @@ from typing import Any
 
 from dlkit.caching.entries import MISSING, Entries
 from dlkit.caching.files import is_starting_a_worker
+from dlkit.caching.reads import values_read
 from dlkit.caching.store import Store
-from dlkit.caching.versions import Versions, values_read
+from dlkit.caching.versions import Versions
 from dlkit.common import internals
 
 MOST_STORES = 16  # for the instances of one method, as each is an open file. Further ones share one.

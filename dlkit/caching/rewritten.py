@@ -20,7 +20,8 @@ from zlib import crc32
 from dlkit.caching.compiling import member, recompiled
 from dlkit.caching.datasets import CachedDataset, Wrapper
 from dlkit.caching.entries import MISSING, DrawGuard, Entries
-from dlkit.caching.versions import Versions, values_read
+from dlkit.caching.reads import values_read
+from dlkit.caching.versions import Versions
 from dlkit.checks.reader import Reader
 from dlkit.common.objects import walk
 

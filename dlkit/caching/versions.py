@@ -1,9 +1,8 @@
-"""A digest of what some objects hold, so that a cache notices when the user changes them."""
+"""A digest of what some objects hold and read, so that a cache notices when the user changes them."""
 
-import inspect
 import marshal
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
@@ -16,6 +15,7 @@ from zlib import crc32
 import numpy as np
 import torch
 
+from dlkit.caching.reads import shared_reads, value_named
 from dlkit.common.objects import fields_of
 
 OUTLINE_DEPTH = 6
@@ -41,6 +41,7 @@ class Versions:
     def __init__(self, ignored: Collection[str] = (), patience: float = 200) -> None:
         self._ignored, self._patience = ignored, patience
         self._large: dict[int, _Digested] = {}
+        self._reads: dict[Any, list[tuple[str, FunctionType]]] = {}
 
     def of(self, value: Any) -> bytes:
         return blake2b(marshal.dumps(self._outline(value, OUTLINE_DEPTH), 2), digest_size=8).digest()
@@ -48,6 +49,7 @@ class Versions:
     def forget(self) -> None:
         """Read even large objects again, as an epoch begins."""
         self._large.clear()
+        self._reads.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Versions, (self._ignored, self._patience)
@@ -63,12 +65,14 @@ class Versions:
         if hasattr(kind, "iloc"):
             return value.shape, self._now_and_then(_of_table, value)
         if isinstance(value, FunctionType):
-            return value.__qualname__, value.__code__.co_code, value.__code__.co_firstlineno
+            code = value.__code__
+            return value.__qualname__, code.co_code, code.co_firstlineno, self._shared(value, None, depth)
         is_long = kind in (list, tuple, dict) and len(value) > SAMPLED_ITEMS
         if is_long and (digest := self._now_and_then(_of_plain_items, value)) is not None:
             return len(value), digest
         parts = self._parts(value) if depth else ()
-        return kind.__name__, [self._outline(part, depth - 1) for part in parts]
+        held = [self._outline(part, depth - 1) for part in parts]
+        return kind.__name__, held, self._shared(kind, value, depth)
 
     def _now_and_then(self, digest: Callable[[Any], Any], value: Any) -> Any:
         started, known = time.perf_counter(), self._large.get(id(value))
@@ -92,6 +96,14 @@ class Versions:
         if type(value).__module__.startswith("dlkit.caching"):
             return [fields.get("wrapped")]
         return [part for name, part in fields.items() if name not in self._ignored and not _is_empty(part)]
+
+    def _shared(self, owner: Any, instance: Any, depth: int) -> list[Any]:
+        """Outline the variables and class attributes that a function or a class reads."""
+        if owner not in self._reads:
+            reads = shared_reads(owner)
+            self._reads[owner] = [each for each in reads if each[0].split(".")[-1] not in self._ignored]
+        reads = self._reads[owner] if depth else []
+        return [self._outline(value_named(*each, instance), depth - 1) for each in reads]
 
 
 def _is_empty(part: Any) -> bool:
@@ -125,28 +137,3 @@ def _of_plain_items(container: Any) -> int | None:
         ):
             return crc32(marshal.dumps(container, 2))
     return None
-
-
-def value_named(name: str, function: Any, instance: Any) -> Any:
-    """Return `self.a`, or a variable that the function can see, without calling any code."""
-    if (attribute := name.removeprefix("self.")) != name:
-        fields = getattr(instance, "__dict__", {})
-        return fields[attribute] if attribute in fields else inspect.getattr_static(instance, attribute, None)
-    if name in (names := function.__code__.co_freevars) and function.__closure__:
-        with suppress(ValueError):  # not assigned yet
-            return function.__closure__[names.index(name)].cell_contents
-    return function.__globals__.get(name)
-
-
-def steps_of(compose: Any) -> Sequence[Any]:
-    steps = getattr(compose, "__dict__", {}).get("transforms")
-    return steps if isinstance(steps, (list, tuple)) else ()
-
-
-def values_read(reads: Iterable[str], function: Any, instance: Any) -> list[Any]:
-    """A name that ends in `[:2]` stands for the first two steps of a Compose."""
-    values = []
-    for name, _, count in (each.removesuffix("]").partition("[:") for each in reads):
-        value = value_named(name, function, instance)
-        values.append(steps_of(value)[: int(count)] or value if count else value)
-    return values

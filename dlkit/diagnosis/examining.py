@@ -12,8 +12,8 @@ from typing import Any
 from torch.utils.data import DataLoader, Subset, default_collate
 
 from dlkit.caching.datasets import Wrapper
+from dlkit.caching.reads import steps_of
 from dlkit.caching.rewritten import Rewrite, identity_of, users_of
-from dlkit.caching.versions import steps_of
 from dlkit.checks.fingerprints import is_only_tensors, measure_bytes, tensors_in
 from dlkit.checks.reader import Order, Reader, within
 from dlkit.common.generators import DrawWatch, pinned

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Dataset
 
-from dlkit.caching.versions import steps_of
+from dlkit.caching.reads import steps_of
 from dlkit.common.notes import source_name
 from dlkit.common.objects import is_library
 

@@ -9,9 +9,9 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
+from dlkit.caching.reads import steps_of, value_named
 from dlkit.caching.rewritten import identity_of, users_of
 from dlkit.caching.store import HEAD_BYTES, MAPPED_BYTES
-from dlkit.caching.versions import steps_of, value_named
 from dlkit.lines.doubts import Inspector
 from dlkit.lines.effects import Reach, Scope
 from dlkit.lines.probing import CodeProbe, Run, Value

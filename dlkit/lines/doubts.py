@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import Dataset
 
 from dlkit.caching.functions import CachedFunction
-from dlkit.caching.versions import value_named
+from dlkit.caching.reads import is_users_namespace, shared_reads, users_function_in, value_named
 from dlkit.common.objects import (
     EPOCH,
     GENERATOR_TYPES,
@@ -33,7 +33,6 @@ from dlkit.lines.effects import (
     Scope,
     attribute_of,
     is_first_use,
-    is_users_function,
     judge,
     opens,
     set_after_init,
@@ -105,6 +104,8 @@ class Inspector:
             names.insert(0, node.attr)
             node = node.value
         value, holder = self._first(node, scope, top, reach), scope.owner
+        if top and isinstance(node, ast.Name) and scope.function.__globals__ is top.function.__globals__:
+            reach.reads.update(_kept_elsewhere(node.id, value, names, scope))
         if _OF_THE_PROCESS & {*names, getattr(node, "id", "")} and not opening:
             reach.add_doubt("it depends on the process that runs it")
         for name in names:
@@ -126,7 +127,7 @@ class Inspector:
             elif (
                 not isinstance(value, (ModuleType, super))
                 and value is not scope.owner
-                and not is_users_function(found)
+                and not users_function_in(found)
             ):
                 self._value(value, None, top, reach, LIBRARY_DEPTH, opening=opening)
             holder, value = holder if isinstance(value, super) else value, found
@@ -247,6 +248,19 @@ class Inspector:
         return self._set_later[kind]
 
 
+def _kept_elsewhere(path: str, value: Any, names: Iterable[str], scope: Scope) -> Iterator[str]:
+    """Name a setting in a class or a module of the user's, or another module's function that reads one."""
+    for name in names:
+        if not is_users_namespace(value):
+            break
+        path, value = f"{path}.{name}", attribute_of(value, name)
+        if value is not UNKNOWN and _is_data(value):
+            yield path
+    is_foreign = isinstance(value, FunctionType) and value.__globals__ is not scope.function.__globals__
+    if is_foreign and shared_reads(value):
+        yield path
+
+
 def _is_random(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__ in _RANDOM_MODULES
@@ -278,5 +292,5 @@ def _overriding(scope: Scope, name: str) -> Iterator[type]:
     for kind in kinds:
         kinds += type.__subclasses__(kind)
         member = attribute_of(kind, name)
-        if member is not own and is_users_function(member) and kind not in type(scope.owner).__mro__:
+        if member is not own and users_function_in(member) and kind not in type(scope.owner).__mro__:
             yield kind

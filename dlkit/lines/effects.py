@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from dlkit.caching.versions import value_named
-from dlkit.common.objects import CHANGE_THEIR_ARGUMENT, IN_PLACE, fields_of, is_library
+from dlkit.caching.reads import users_function_in, value_named
+from dlkit.common.objects import CHANGE_THEIR_ARGUMENT, IN_PLACE, fields_of
 from dlkit.lines.sources import SCOPES, Source, names_bound, nodes_in, root_of
 
 _RANDOM_NAMES = re.compile(
@@ -69,7 +69,7 @@ def judge(node: ast.AST, scope: Scope, reach: Reach, *, opening: bool) -> None:
             isinstance(node.func, ast.Attribute) and IN_PLACE.fullmatch(name) and is_outer(node.func.value)
         )
         moves_on = name == "next" and node.args and is_outer(node.args[0])
-        own_method = isinstance(node.func, ast.Attribute) and is_users_function(
+        own_method = isinstance(node.func, ast.Attribute) and users_function_in(
             attribute_of(scope.owner, name)
         )
         reach.draws |= bool(_RANDOM_NAMES.fullmatch(name)) and not own_method
@@ -168,8 +168,3 @@ def attribute_of(holder: Any, name: str) -> Any:
         return next((vars(each)[name] for each in later if name in vars(each)), UNKNOWN)
     modules = fields_of(holder).get("_modules") if isinstance(holder, torch.nn.Module) else None
     return modules[name] if modules and name in modules else inspect.getattr_static(holder, name, UNKNOWN)
-
-
-def is_users_function(member: Any) -> bool:
-    function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-    return isinstance(function, FunctionType) and not is_library(function.__code__.co_filename)

@@ -19,7 +19,8 @@ from PIL import ImageFile
 
 from dlkit.caching.compiling import member, recompiled
 from dlkit.caching.freezing import Freezer, TooLargeError
-from dlkit.caching.versions import Versions, steps_of
+from dlkit.caching.reads import steps_of
+from dlkit.caching.versions import Versions
 from dlkit.common import internals
 from dlkit.common.generators import DrawWatch
 from dlkit.common.objects import GENERATOR_TYPES

@@ -2,3 +2,9 @@
 
 NOTED = []
 note = NOTED.append
+
+SIZE = 8  # a setting in another module than the dataset's
+
+
+def size():
+    return SIZE

@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from dlkit.caching.stacked import gathered
 from dlkit.caching.store import Budget
 from dlkit.checks.fingerprints import fingerprint
 from dlkit.common.setting import Setting
@@ -101,9 +102,10 @@ def examined(data, file):
         found = study.run(partial(examining.examine, request))
     assert not found.notes
 
-    def faster():
+    def faster(stacked=False):
         names = Names(loader, plan.workload)
-        return names.write(remedies.caching(plan.base, found.repeats), pastes=False).make(names.spec).dataset
+        remedy = partial(remedies.stacking, names.spec) if stacked else remedies.caching
+        return names.write(remedy(plan.base, found.repeats), pastes=False).make(names.spec).dataset
 
     return found, faster
 
@@ -171,8 +173,8 @@ NOT_CACHED = {
         "return i"
     ),
     "a setter that calls an operator": (
-        "return slow(index + self.shift[0])\n<    shift = np.zeros(1)\n<\n"
-        "<    def grow(self):\nself.shift.__iadd__(1)"
+        "return slow(index, len(self.transform.transforms))\n<\n"
+        "<    def grow(self):\nself.transform.__iadd__([noisy])"
     ),
     "the worker": "return slow(index + bool(torch.utils.data.get_worker_info()))",
 }
@@ -235,6 +237,38 @@ def test_the_loader_and_the_patch_follow_what_the_user_changes_later(patched, tm
     ]:
         setattr(data, name, value), setattr(changed, name, value)
         assert epoch(changed, 0)[0] == epoch(data, 0)[0]
+
+
+SHARED_SETTINGS = {
+    "a global": ("SIZE", "module.SIZE = 3"),
+    "a global that a helper reads": ("size()", "module.SIZE = 3"),
+    "a class attribute": ("self.sizes[0]", "module.Data.sizes[0] = 3"),
+    "a class of settings": ("Config.size", "module.Config.size = 3"),
+    "a module of settings": ("tally.SIZE", "tally.SIZE = 3"),
+    "another module's function": ("tally.size()", "tally.SIZE = 3"),
+}
+
+
+@pytest.mark.parametrize("kept", ["cut", "patched", "stacked"])
+@pytest.mark.parametrize("name", SHARED_SETTINGS)
+def test_a_cache_follows_a_setting_that_is_kept_outside_the_dataset(name, kept, tmp_path, monkeypatch):
+    monkeypatch.setattr(tally, "SIZE", 8)
+    size, change = SHARED_SETTINGS[name]
+    body = f"time.sleep(0.002)\nx = slow(index) * {size}\nreturn {'x' if kept == 'stacked' else 'noisy(x)'}"
+    body += "\n<    sizes = [8]\n<class Config:\n<    size = 8\n<def size():\n<    return SIZE\n<SIZE = 8"
+    module = imported(file := written(tmp_path, f"{body}\n<from tests.lines import tally"))
+    found, faster = examined(module.Data(), file)
+    if kept == "patched":
+        subprocess.run(["git", "apply", "-"], input=found.repeats.patch.encode(), cwd=tmp_path, check=True)
+        module = imported(file)
+    data = module.Data() if kept == "patched" else faster(stacked=kept == "stacked")
+    for factor in (8, 3):
+        for _ in range(2):
+            tally.NOTED.clear()
+            (batch,) = DataLoader(data, 60, collate_fn=gathered)
+            assert batch[:, 0].floor().tolist() == [index * factor for index in range(60)]
+        assert not tally.NOTED
+        exec(change, {"module": module, "tally": tally})
 
 
 def test_a_method_that_a_subclass_overrides_stays_outside_the_patch(tmp_path):
