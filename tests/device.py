@@ -9,7 +9,9 @@ The simulation keeps only the time at which each stream's queue will be empty. E
   non-blocking one is only queued (ATen/native/cuda/Copy.cu, c10/cuda/CUDAFunctions.h).
 - A stream is neither equal nor unequal to None (torch/csrc/Stream.cpp), so it is a real `torch.Stream`.
 - A call raises the runtime's last error (c10/cuda/CUDAException.cpp), and that of a failed kernel stays.
-- A fork of a process that has used the device cannot use it (torch/cuda/__init__.py).
+- A fork of a process that has used the device cannot use it (torch/cuda/__init__.py), nor ask whether
+  memory is pinned (ATen/cuda/detail/CUDAHooks.cpp).
+- Random numbers come from a generator of the device's own (torch/cuda/random.py).
 """
 
 import os
@@ -92,7 +94,7 @@ class Simulated:
     def __init__(self):
         self.stream, self.launches = Stream(), deque()
         self.owner = self.fails_at = None
-        self.sleep = time.sleep
+        self.sleep, self.generator = time.sleep, torch.Generator()
         self._undo = ExitStack()
 
     def __reduce__(self):
@@ -114,11 +116,18 @@ class Simulated:
                 return to(plain_empty(*shape, **options), "cuda")
             return plain_empty(*shape, device=device, **options)
 
+        def is_pinned(tensor):
+            if self.owner:
+                self.check()
+            return False
+
         stand_ins = {
             torch.cuda: {
                 "Event": Event,
                 "Stream": Stream,
                 "is_initialized": lambda: self.owner == os.getpid(),
+                "init": self.check,
+                "default_generators": (self.generator,),
                 "device_count": lambda: 1,
                 "current_device": lambda: 0,
                 "memory_reserved": lambda index: 2**21,
@@ -126,7 +135,7 @@ class Simulated:
                 "synchronize": lambda device=None: self.stream.synchronize(),
             },
             torch.accelerator: {"synchronize": lambda device=None: self.stream.synchronize()},
-            torch.Tensor: {"to": to},
+            torch.Tensor: {"to": to, "is_pinned": is_pinned},
             torch: {"empty": empty},
             machine: {"hardware": lambda: machine.Hardware("a simulated GPU", "cuda")},
             Simulated: {"current": self},
@@ -163,6 +172,10 @@ class Simulated:
         self.launch(seconds)
         return torch.zeros(()).as_subclass(OnDevice)
 
+    def random(self):
+        self.launch(0)
+        return torch.rand((), generator=self.generator).item()
+
     def fail(self):
         """Queue a kernel that fails."""
         self.launch(0)
@@ -192,6 +205,9 @@ class Real:
 
     def work(self, seconds):
         return self._products(max(1, round(seconds / self.each_s)))
+
+    def random(self):
+        return torch.rand((), device=self.name).item()
 
 
 @pytest.fixture

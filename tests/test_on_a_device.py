@@ -185,3 +185,28 @@ def test_a_collator_that_cannot_be_copied_is_measured_from_a_run(device):
     with pytest.raises(TypeError, match=r"collate_fn \(a HoldingAModel\)(.|\n)*with dlkit.watch\(\) as run"):
         dlkit.sweep(loader, **QUIET)
     assert one_row(watched(device, "item", loader, batches=5), num_workers=1, max_batches=8).status == "ok"
+
+
+class Noisy(OnTheDevice):
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return self.device.random()
+
+
+def test_what_is_drawn_on_the_device_is_not_cached(device):
+    data = dlkit.cached(Noisy(device))
+    assert len({data[0] for _ in range(5)}) == 5
+
+
+@slow
+@pytest.mark.checks
+def test_a_line_that_draws_on_the_device_is_listed_as_random(device):
+    lines = dlkit.diagnose(DataLoader(Noisy(device)), **QUIET).lines
+    assert lines.set_index("source").varies["return self.device.random()"] == "randomly"
+
+
+def test_a_trial_in_the_kernel_leaves_the_devices_generator_as_it_was(device):
+    device.random()
+    before = torch.cuda.default_generators[0].get_state()
+    one_row(Noisy(device), num_workers=0, batch_size=1, max_batches=5, isolation="none")
+    assert torch.cuda.default_generators[0].get_state().equal(before)

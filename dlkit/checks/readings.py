@@ -14,12 +14,11 @@ from os import PathLike
 from types import FrameType, GeneratorType
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import get_worker_info
 
 from dlkit.checks.fingerprints import Fingerprint, fingerprint
 from dlkit.checks.reader import READ_S, Reader, within
+from dlkit.common.generators import seed_globals
 from dlkit.common.notes import is_device_in_fork
 
 PASSES = 5  # over the same indices
@@ -40,13 +39,6 @@ class Reading:
     ended: bool = False  # the stream ran out
     asked_worker_info: bool = False  # the stream called get_worker_info()
     work: list[str] | None = None  # the stream's `work_list`
-
-
-def seed_globals(seed: int) -> None:
-    """Seed the global generators of Python, NumPy and torch's CPU."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
 
 
 def read_keys(keys: Sequence[Any], batched: bool, dataset: Any) -> Reading:

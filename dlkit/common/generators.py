@@ -4,7 +4,7 @@ import pickle
 import random
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from hashlib import blake2b
 from types import FunctionType
@@ -16,10 +16,27 @@ import torch
 from dlkit.common import internals
 from dlkit.common.objects import GENERATOR_TYPES, is_library, names_in, walk
 
+
+class _DeviceGenerators:
+    """The accelerators' global generators, as one. They come into being when a process starts its device."""
+
+    def getstate(self) -> list[bytes]:
+        return [each.get_state().numpy().tobytes() for each in internals.device_generators()]
+
+    def setstate(self, states: list[bytes]) -> None:
+        for generator, state in zip(internals.device_generators(), states, strict=False):
+            generator.set_state(torch.tensor(list(state), dtype=torch.uint8))
+
+    def seed(self, seed: int) -> None:
+        for generator in internals.device_generators():
+            generator.manual_seed(seed)
+
+
 GLOBAL_GENERATORS: dict[str, Any] = {
     "NumPy's global generator": np.random,
     "Python's global generator": random,
     "torch's global generator": torch.default_generator,
+    "the accelerator's generator": _DeviceGenerators(),
 }
 
 
@@ -46,22 +63,35 @@ def digest(generator: Any) -> bytes:
 
 
 @contextmanager
-def pinned(found: Iterable[Any], seed: int) -> Iterator[None]:
-    """Seed these generators, and any that NumPy makes meanwhile. Then put their states back."""
+def states_kept(found: Iterable[Any]) -> Iterator[None]:
     before = [(generator, _get_state(generator)) for generator in found]
-    for generator, _ in before:
+    try:
+        yield
+    finally:
+        for generator, own in before:
+            _set_state(generator, own)
+
+
+@contextmanager
+def pinned(found: Collection[Any], seed: int) -> Iterator[None]:
+    """Seed these generators, and any that NumPy makes meanwhile. Then put their states back."""
+    with states_kept(found), internals.entropy_from(random.Random(seed).randbytes):
+        seed_all(found, seed)
+        yield
+
+
+def seed_globals(seed: int) -> None:
+    seed_all(GLOBAL_GENERATORS.values(), seed)
+
+
+def seed_all(found: Iterable[Any], seed: int) -> None:
+    for generator in found:
         if isinstance(generator, np.random.Generator):
             _set_state(generator, type(generator.bit_generator)(seed).state)
         elif isinstance(generator, torch.Generator):
             generator.manual_seed(seed)
         else:
             generator.seed(seed)
-    try:
-        with internals.entropy_from(random.Random(seed).randbytes):
-            yield
-    finally:
-        for generator, own in before:
-            _set_state(generator, own)
 
 
 def _get_state(generator: Any) -> Any:
@@ -121,4 +151,6 @@ def hides_draws(roots: Mapping[str, Any]) -> bool:
 def _comparable_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
+    if isinstance(generator, _DeviceGenerators):
+        return generator.getstate()
     return internals.raw_state(generator)

@@ -206,7 +206,20 @@ def wrapped_fetchers(own: Any, wrap: Callable[..., Any]) -> Iterator[None]:
 
 def global_generators() -> tuple[Any, ...]:
     """Return the objects behind the random functions of Python, NumPy and torch."""
-    return find("random:_inst"), find("numpy.random.mtrand:_rand"), torch.default_generator
+    on_the_host = find("random:_inst"), find("numpy.random.mtrand:_rand"), torch.default_generator
+    return *on_the_host, *device_generators()
+
+
+def started_devices() -> list[Any]:
+    """Return torch's module for each kind of GPU that this process has started, which a fork cannot use."""
+    return [kind for kind in (torch.cuda, torch.xpu) if kind.is_initialized()]
+
+
+def device_generators() -> list[torch.Generator]:
+    """Return the accelerators' global generators, without starting a device."""
+    if torch.backends.mps.is_built():
+        return [find("torch.mps:_get_default_mps_generator")()]
+    return [generator for kind in started_devices() for generator in kind.default_generators]
 
 
 def raw_state(generator: Any) -> tuple[Any, ...]:

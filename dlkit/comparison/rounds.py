@@ -9,6 +9,7 @@ from time import perf_counter
 
 import torch
 
+from dlkit.common.internals import started_devices
 from dlkit.common.scrubbing import scrubbed
 from dlkit.comparison.verdicts import Timed
 from dlkit.timing.race import Lap, race
@@ -72,9 +73,7 @@ def _drain(iterable: Iterable[object]) -> int:
 
 def _wait_for_accelerator() -> None:
     """Queued work belongs to the candidate that queued it. Starting CUDA here would spoil later forks."""
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.synchronize()
-    elif torch.xpu.is_initialized():  # type: ignore[no-untyped-call]
-        torch.xpu.synchronize()
-    elif torch.backends.mps.is_available():
+    for kind in started_devices():
+        kind.synchronize()
+    if torch.backends.mps.is_available():
         torch.mps.synchronize()

@@ -3,7 +3,6 @@
 import errno
 import math
 import os
-import random
 import sys
 import threading
 import time
@@ -13,10 +12,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-import numpy as np
 import torch
 
 from dlkit.common import internals
+from dlkit.common.generators import GLOBAL_GENERATORS, states_kept
 from dlkit.common.notes import WATCH_LOOP, Failure, JobError
 from dlkit.common.setting import default_start_method
 from dlkit.process import faults, launch, transport
@@ -235,11 +234,8 @@ class Runner(Generic[C]):
 @contextmanager
 def _kernel_state_kept() -> Iterator[None]:
     threads = torch.get_num_threads()
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        yield
+        with states_kept(GLOBAL_GENERATORS.values()):
+            yield
     finally:
         torch.set_num_threads(threads)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

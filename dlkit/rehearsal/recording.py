@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from dlkit.checks.fingerprints import Fingerprint, fingerprint, form, shares_memory
 from dlkit.checks.reader import Order, Reader
 from dlkit.common import internals
-from dlkit.common.generators import all_generators, pinned
+from dlkit.common.generators import GLOBAL_GENERATORS, all_generators, pinned
 from dlkit.common.notes import Failure, JobError, Note
 from dlkit.common.objects import is_users
 from dlkit.common.setting import Setting
@@ -151,7 +151,7 @@ def check_tensor_loader(code: Code, setting: Setting, batches: int, context: Tri
     fast = code.run(own, times=2)
     numbers = copy.copy(fast)
     numbers.data = torch.arange(fast.data_length())
-    generators = [torch.default_generator, *filter(None, [fast.generator])]
+    generators = [*GLOBAL_GENERATORS.values(), *filter(None, [fast.generator])]
     with pinned(generators, 0):
         indices = [each.tolist() for each in numbers]
     with pinned(generators, 0):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from dlkit.caching import store
 from dlkit.checks.reader import Order, Reader
-from dlkit.checks.readings import seed_globals
+from dlkit.common.generators import seed_globals
 from dlkit.common.notes import WATCH_LOOP, Failure, Note
 from dlkit.common.setting import Setting
 from dlkit.process import faults

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
+from dlkit.common.internals import started_devices
 from dlkit.timing.trace import Trace
 
 MS = 10**6
@@ -22,11 +23,10 @@ QUEUED_STEPS = 2  # by a trial; one more would only make its end wait longer
 
 def busy_stream() -> Any:
     """Return the current stream of the GPU on which this process holds most memory, without starting one."""
-    for kind in (getattr(torch, name) for name in TIMED_DEVICES):
-        if kind.is_initialized():
-            held = {index: kind.memory_reserved(index) for index in range(kind.device_count())}
-            if any(held.values()):
-                return kind.current_stream(max(held, key=held.__getitem__))
+    for kind in started_devices():
+        held = {index: kind.memory_reserved(index) for index in range(kind.device_count())}
+        if any(held.values()):
+            return kind.current_stream(max(held, key=held.__getitem__))
     return None
 
 
