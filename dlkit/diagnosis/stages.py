@@ -10,9 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.dlpack import from_dlpack
 
-from dlkit.checks.fingerprints import tensors_in
+from dlkit.checks.fingerprints import is_only_tensors, tensors_in
 from dlkit.checks.reader import Reader, within
 from dlkit.common import internals
 from dlkit.common.objects import map_tensors
@@ -218,13 +217,14 @@ class _Ready(IterableDataset[Any]):
 
 def _alias(storages: dict[int, torch.UntypedStorage], item: Any) -> Any:
     """Give a tensor's memory a new storage, so that it must be copied to shared memory like a new batch."""
-    if type(item) is not torch.Tensor or item.layout != torch.strided or not item.numel():
+    if not (isinstance(item, torch.Tensor) and is_only_tensors(item) and item.numel()):
         return copy.deepcopy(item)
     own = item.untyped_storage()
     if any(each is own for each in storages.values()):
         return item
-    if own.data_ptr() not in storages:
-        storages[own.data_ptr()] = from_dlpack(torch.empty(0, dtype=torch.uint8).set_(own)).untyped_storage()
+    if own.data_ptr() not in storages:  # through NumPy, as DLPack asks the GPU, which a fork cannot
+        memory = torch.empty(0, dtype=torch.uint8).set_(own).numpy()
+        storages[own.data_ptr()] = torch.from_numpy(memory).untyped_storage()
     return item.new_empty(0).set_(storages[own.data_ptr()], item.storage_offset(), item.shape, item.stride())
 
 
