@@ -210,3 +210,31 @@ def test_a_trial_in_the_kernel_leaves_the_devices_generator_as_it_was(device):
     before = torch.cuda.default_generators[0].get_state()
     one_row(Noisy(device), num_workers=0, batch_size=1, max_batches=5, isolation="none")
     assert torch.cuda.default_generators[0].get_state().equal(before)
+
+
+@needs_fork
+@slow
+@pytest.mark.checks
+def test_forked_workers_are_diagnosed_beside_a_step_that_holds_the_device(device):
+    step = partial(lambda weights, batch: device.work(0.001), Weights(device))
+    stages = dlkit.diagnose(planted(0, num_workers=1), step=step, **QUIET).stages
+    assert stages.set_index("stage").seconds["handover"] > 0
+
+
+class Weights:
+    """Like a model's, they start the device in the process that unpickles them."""
+
+    def __init__(self, device):
+        self.device = device
+        device.work(0.001).item()
+
+    def __reduce__(self):
+        return Weights, (self.device,)
+
+
+@needs_fork
+@slow
+def test_workers_that_your_process_could_not_fork_do_not_work_in_a_trial_either(device):
+    run = watched(device, "item", DataLoader(OnTheDevice(device)), batches=5)
+    notes = dlkit.sweep(run, num_workers=[1, 2, 3], max_batches=8, **QUIET).note
+    assert notes.str.contains("a fork cannot").all(), list(notes)

@@ -46,6 +46,7 @@ def main(scratch: str) -> NoReturn:
         del unpickler
         kept.update(keywords if first["keep"] else {})
         defaults.apply_constants()
+        defaults.start_devices()
         with state_restored():
             yield partial(first["context"], **keywords)
 

@@ -106,10 +106,12 @@ class ProcessDefaults:
     preloaded: list[str] = field(default_factory=_preloaded)
     choices: dict[tuple[str, ...], Any] = field(default_factory=dict)
     constants: dict[str, dict[str, Any]] = field(default_factory=dict)  # in the user's modules
+    devices: list[str] = field(default_factory=list)  # the modules of those that the kernel has started
 
     @classmethod
     def for_spawning(cls) -> "ProcessDefaults":
-        return cls(choices=_choices(), constants=_constants())
+        devices = [kind.__name__ for kind in internals.started_devices()]
+        return cls(choices=_choices(), constants=_constants(), devices=devices)
 
     def apply(self) -> None:
         """Make the same choices here. Only those that differ are set, as some are slow to set."""
@@ -126,6 +128,12 @@ class ProcessDefaults:
         """Give the user's modules that are imported by now the plain values that they have in the kernel."""
         for name in self.constants.keys() & sys.modules.keys():
             vars(sys.modules[name]).update(self.constants[name])
+
+    def start_devices(self) -> None:
+        """Forked workers then fail to use a device here, as they would in the kernel."""
+        for kind in map(import_module, self.devices):
+            if kind.device_count():
+                kind.init()
 
 
 def own_modules() -> dict[str, ModuleType]:
