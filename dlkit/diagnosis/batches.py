@@ -99,7 +99,7 @@ def measure_padding(setting: Setting, context: TrialContext) -> Padding:
         return Padding()
     path, largest = max(tensors, key=lambda pair: pair[1].nbytes)
     if share <= SUSPECT:
-        filled = max(_filled_shares(largest), default=0.0)
+        filled = max(_filled_shares(largest.cpu()), default=0.0)
         return Padding(filled, len(shapes) == 1, path, tuple(largest.shape), math.inf)
     return Padding(share, False, path, tuple(largest.shape), (time.perf_counter() - started) / len(sizes))
 

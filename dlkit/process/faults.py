@@ -42,10 +42,11 @@ def explain(error: BaseException) -> Failure:
         named = (each for each in signal.Signals if each > 1 and f"signal: {signal.strsignal(each)}" in said)
         return death("A worker", next((-number for number in named), None))
     if is_device_in_fork(error):
-        remedy = "Pass isolation='spawn'. With workers, pass multiprocessing_context='spawn' too."
-        return Failure(
-            "device_in_fork", f"The data uses an accelerator, which a fork cannot ({said}).", remedy
-        )
+        remedy = "Pass num_workers=0 or multiprocessing_context='spawn', and leave isolation out."
+        return Failure("device_in_fork", "The data uses an accelerator, which a fork cannot.", remedy)
+    if re.search(r"cannot pin 'torch\.(cuda|xpu)", str(error)):
+        text = "The batches are on the accelerator already, so they cannot be pinned."
+        return Failure("on_device", text, "Leave pin_memory off.")
     if "DataLoader timed out" in said:
         remedy = "Raise the timeout, or try multiprocessing_context='spawn'."
         return Failure("loader_timeout", f"{said}.", remedy, status="timeout")

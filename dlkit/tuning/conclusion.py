@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 
 from dlkit.common.notes import NON_BLOCKING, PARTIAL, Failure, Note, per_rank
 from dlkit.common.progress import in_notebook
-from dlkit.common.setting import Setting
+from dlkit.common.setting import AXES, Setting
 from dlkit.common.words import number, plural
 from dlkit.process import machine
 from dlkit.rehearsal.judging import Harm
@@ -206,7 +206,9 @@ def _doubts(run: TuningRun, planner: Planner, chosen: Setting) -> Iterator[Note]
         )
     failed = [trial for trial in run.trials if trial.failure and trial.setting != run.own]
     if failed and (first := min(failed, key=lambda trial: trial.setting.num_workers)).failure:
-        yield Note("left_out", f"Left out num_workers={first.setting.num_workers}. {first.failure}")
+        differing = (n for n in ("num_workers", *AXES) if getattr(first.setting, n) != getattr(chosen, n))
+        name = next(differing, "num_workers")
+        yield Note("left_out", f"Left out {name}={getattr(first.setting, name)!r}. {first.failure}")
 
     first_of_each_kind = {why.code: (setting, why) for setting, why in reversed(run.withheld.items())}
     for setting, why in first_of_each_kind.values():

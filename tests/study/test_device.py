@@ -4,6 +4,7 @@ from collections import namedtuple
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import dlkit
 from dlkit.spec.loader import LoaderSpec
@@ -64,3 +65,19 @@ def test_a_model_on_the_device_is_trained_only_in_the_trials():
     stages = dlkit.diagnose(torch.rand(999, 4), step=step, batch_size=8).stages.set_index("stage")
     assert stages.seconds["transfer"] > 0
     assert model.bias.item() == before
+
+
+@pytest.mark.gpu
+def test_tensors_on_the_device_are_offered_the_tensor_loader(remedies_win):
+    rows = torch.rand(9999, 8, device=torch.accelerator.current_accelerator())
+    found = dlkit.diagnose(DataLoader(TensorDataset(rows), 64, shuffle=True), progress=False)
+    assert isinstance(found.loader(), dlkit.TensorDataLoader)
+    assert "Left out" not in str(found)
+
+
+@pytest.mark.gpu
+def test_batches_on_the_device_cannot_be_pinned():
+    rows = torch.rand(99, 8, device=torch.accelerator.current_accelerator())
+    results = dlkit.sweep(rows, batch_size=8, num_workers=0, pin_memory=[False, True], progress=False)
+    assert list(results.status) == ["ok", "error"]
+    assert "Leave pin_memory off" in results.note[1]
