@@ -18,6 +18,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from dlkit.process import machine
 from tests import zoo
 from tests.routes import both_routes, every_route, needs_fork, one_row, sweep, until
 
@@ -72,6 +73,8 @@ def test_each_shuffled_trial_has_its_own_order_and_an_unshuffled_one_keeps_its_o
 
 @both_routes
 def test_a_loader_in_use_and_the_weights_are_untouched(route):
+    if route["isolation"] == "fork" and machine.hardware().accelerator:
+        pytest.skip("with an accelerator, autograd has threads that a fork lacks")
     loader = DataLoader(zoo.Made(float, length=12), batch_size=4, num_workers=1, persistent_workers=True)
     model = torch.nn.Linear(1, 1).double()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
@@ -237,6 +240,8 @@ def test_a_daemon_process_can_sweep(route):
 
 SCRIPT = """
 import dlkit
+from dlkit.process import machine
+from dlkit.process import machine
 
 class Beside:
     def __len__(self):
