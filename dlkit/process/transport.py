@@ -11,6 +11,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import lru_cache
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from pkgutil import resolve_name
@@ -30,6 +31,7 @@ from dlkit.process.channel import TICK_S
 
 ALIGNED_BYTES = 64 * 2**20  # smaller storages are copied once more, to be aligned and resizable
 _BACKEND_PARTS = ("matmul", "conv", "rnn")  # of a backend
+_LRU_CACHE = type(lru_cache(print))
 
 COPY_SHARE = 0.8  # of the free RAM that the children's copies may take
 PIECE = 64 * 2**20
@@ -47,7 +49,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.latest = obj
         if isinstance(obj, self._iterator_type):  # the live workers of a persistent loader
             return type(None), ()
-        return self.special(obj) or _by_name(obj) or super().reducer_override(obj)
+        return self.special(obj) or _by_name(obj) or _cached_anew(obj) or super().reducer_override(obj)
 
     def special(self, obj: Any) -> tuple[Any, ...] | None:
         if type(obj) in (np.ndarray, np.memmap) and _is_mapped(root := _root(obj)):
@@ -94,6 +96,12 @@ class _WorkerPickler(_Pickler):
         if by_path:
             return Note(
                 "not_sent", f"{yours} will fail, as it cannot send an open file to its workers; {later}."
+            )
+        if _cached_anew(obj) and not (obj.__module__ == "__main__" and type(obj.__wrapped__) is FunctionType):
+            return Note(
+                "not_sent",
+                f"{yours} will fail, as it cannot send an lru_cache that was made while running; "
+                "make that on first use instead.",
             )
         if isinstance(obj, (type, FunctionType)) and (
             "<" in obj.__qualname__ or (obj.__module__ == "__main__" and not self._main_is_importable)
@@ -156,6 +164,24 @@ def _by_name(obj: Any) -> tuple[Any, ...] | None:
         if getattr(held, key, None) is obj
     )
     return (resolve_name, (path,)) if (path := next(paths, None)) else None
+
+
+def _cached_anew(obj: Any) -> tuple[Any, ...] | None:
+    """Reduce a function with an `lru_cache` to one with an empty cache, unless an import gives it."""
+    if type(obj) is not _LRU_CACHE or _is_importable(obj):
+        return None
+    return _with_lru_cache, (obj.__wrapped__, obj.cache_parameters())
+
+
+def _is_importable(function: Any) -> bool:
+    with suppress(AttributeError, ImportError, ValueError):
+        found = resolve_name(f"{function.__module__}:{function.__qualname__}")
+        return found is function and function.__module__ != "__main__"
+    return False
+
+
+def _with_lru_cache(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return lru_cache(**options)(function)
 
 
 def _root(array: Any) -> Any:

@@ -1,6 +1,7 @@
 """The spawn route, which every user with a GPU takes: it must measure what a fork would."""
 
 import enum
+import functools
 import os
 import signal
 import sys
@@ -185,3 +186,10 @@ def test_windows_causes(monkeypatch):
     assert "exited with code 0" in str(faults.death("A worker", 0))
     for text in ("[WinError 1455] The paging file is too small", "shared file mapping, error code: <1455>"):
         assert "Use fewer workers" in str(faults.explain(OSError(text)))
+
+
+@pytest.mark.slow
+def test_an_lru_cache_that_spawned_workers_could_not_be_sent_is_measured_and_named():
+    data = zoo.Made(functools.lru_cache(8)(abs))
+    row = dlkit.sweep(data, num_workers=1, multiprocessing_context="spawn", max_batches=8, **SPAWN).iloc[0]
+    assert (row.status, "cannot send an lru_cache" in row.note) == ("ok", True), row.note

@@ -63,3 +63,32 @@ def test_a_copy_that_would_not_fit_is_refused_before_any_trial(monkeypatch):
         MemoryError, match=r"needs at least 4 MiB, and 1 MiB of RAM is free.*isolation='none'"
     ):
         sweep(torch.zeros(2**20), isolation="spawn")
+
+
+CELL = """
+from functools import cache, lru_cache
+
+@cache
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+class Data:
+    def __init__(self):
+        self.read = lru_cache(8)(self._read)
+
+    def _read(self, index):
+        return fibonacci(index)
+
+    @lru_cache(4)
+    def __getitem__(self, index):
+        return self.read(index)
+"""
+
+
+def test_functions_with_an_lru_cache_arrive_from_a_cell_with_empty_caches():
+    exec(CELL, cell := {"__name__": "__main__"})
+    (data := cell["Data"]())[3]
+    copy, _ = carried(data)
+    assert copy.read.cache_info() == (0, 0, 8, 0)
+    assert copy[20] == 6765
+    assert copy.read.__wrapped__.__self__ is copy
