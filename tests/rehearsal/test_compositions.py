@@ -14,7 +14,7 @@ slow = pytest.mark.slow
 
 
 def changes_without_harm(seed, call, **options):
-    options |= compositions.arguments(seed, call) | {"device": "cpu"}
+    options |= compositions.arguments(seed, call) | {"isolation": "fork"}
     recipe = compositions.recipe(seed, curable=call is dlkit.diagnose)
     changed, found, answer = compositions.advice_on(recipe, call, **options)
     assert not found, answer

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import dlkit
+from dlkit.process import machine
 from tests import zoo
 from tests.rehearsal.offers import offered, pasted, withheld
 from tests.routes import needs_fork
@@ -136,6 +137,8 @@ def test_the_trainers_batches_stay_as_they_were(kind, watched, tmp_path):
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "max_steps": 20, "use_cpu": True}
     arguments = transformers.TrainingArguments(str(tmp_path), **own, **quiet)
     if kind == "two devices":
+        if machine.hardware().accelerator:
+            pytest.skip("the Trainer would move its model to a real device")
         arguments._n_gpu = 2
     data = (zoo.Stream if kind == "stream" else zoo.Made)(row, 400, wait=0.002)
     trainer = transformers.Trainer(Model(1, 1), arguments, train_dataset=data)

@@ -168,9 +168,10 @@ if __name__ == "__main__":
     with dlkit.watch() as run:
         list(DataLoader(data, 4, sampler=DistributedSampler(data)))
     with warnings.catch_warnings(record=True) as alone:
-        if not dist.get_rank():
-            dlkit.sweep(data, num_workers=0, progress=False, device="cpu")
-    dist.barrier()
+        for rank in range(2):
+            if rank == dist.get_rank():
+                dlkit.sweep(data, num_workers=0, progress=False, device="cpu")
+            dist.barrier()
     with warnings.catch_warnings(record=True) as together:
         dlkit.sweep(data, num_workers=0, repeats=3, progress=False, device="cpu")
     with open(f"{dist.get_rank()}.pickle", "wb") as file:
