@@ -191,5 +191,5 @@ def test_windows_causes(monkeypatch):
 @pytest.mark.slow
 def test_an_lru_cache_that_spawned_workers_could_not_be_sent_is_measured_and_named():
     data = zoo.Made(functools.lru_cache(8)(abs))
-    row = dlkit.sweep(data, num_workers=1, multiprocessing_context="spawn", max_batches=8, **SPAWN).iloc[0]
+    row = dlkit.sweep(data, num_workers=1, multiprocessing_context="spawn", **SPAWN).iloc[0]
     assert (row.status, "cannot send an lru_cache" in row.note) == ("ok", True), row.note

@@ -160,6 +160,7 @@ def test_each_rank_sees_another_gpu_first(monkeypatch):
 
 LAUNCHED = """
 import os, pickle, warnings, dlkit, torch.distributed as dist
+from dlkit.process import machine
 from torch.utils.data import DataLoader, DistributedSampler
 
 if __name__ == "__main__":
@@ -168,10 +169,10 @@ if __name__ == "__main__":
     with dlkit.watch() as run:
         list(DataLoader(data, 4, sampler=DistributedSampler(data)))
     with warnings.catch_warnings(record=True) as alone:
-        for rank in range(2):
-            if rank == dist.get_rank():
-                dlkit.sweep(data, num_workers=0, progress=False, device="cpu")
-            dist.barrier()
+        if not dist.get_rank():
+            dlkit.sweep(data, num_workers=0, progress=False, device="cpu")
+    machine.hardware()  # which takes seconds the first time, if there is a GPU
+    dist.barrier()
     with warnings.catch_warnings(record=True) as together:
         dlkit.sweep(data, num_workers=0, repeats=3, progress=False, device="cpu")
     with open(f"{dist.get_rank()}.pickle", "wb") as file:
