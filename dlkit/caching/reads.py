@@ -4,10 +4,11 @@ import dis
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from enum import EnumType
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from dlkit.common.objects import READERS, is_installed, is_library, names_in
+from dlkit.common.objects import READERS, fields_of, is_installed, is_library, names_in
 
 
 def value_named(name: str, function: Any, instance: Any) -> Any:
@@ -15,7 +16,7 @@ def value_named(name: str, function: Any, instance: Any) -> Any:
     first, *attributes = name.split(".")
     value = instance if first == "self" and attributes else _variable(first, function)
     for each in attributes:
-        fields = {} if isinstance(value, type) else getattr(value, "__dict__", {})
+        fields = {} if isinstance(value, type) else fields_of(value)
         value = fields[each] if each in fields else inspect.getattr_static(value, each, None)
     return value
 
@@ -46,6 +47,20 @@ def is_users_namespace(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return not is_library(vars(value).get("__file__") or "<frozen>")
     return isinstance(value, type) and not is_installed(value)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return the data that `value.name` can give: an object's own, and that of the user's class or module."""
+    is_home = isinstance(value, (type, ModuleType))
+    home = value if is_home else type(value)
+    homes = [] if isinstance(home, EnumType) else getattr(home, "__mro__", [home])
+    shared = {
+        name: member
+        for each in filter(is_users_namespace, reversed(homes))
+        for name, member in vars(each).items()
+        if not (name.startswith("__") or hasattr(type(member), "__get__"))
+    }
+    return shared if is_home else {**shared, **fields_of(value)}
 
 
 def shared_reads(owner: Any) -> list[tuple[str, FunctionType]]:

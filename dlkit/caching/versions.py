@@ -1,22 +1,24 @@
 """A digest of what some objects hold and read, so that a cache notices when the user changes them."""
 
 import marshal
+import re
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from datetime import date, timedelta
 from functools import partial
 from hashlib import blake2b
 from itertools import islice
+from numbers import Number
 from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 import torch
 
-from dlkit.caching.reads import shared_reads, value_named
-from dlkit.common.objects import fields_of
+from dlkit.caching.reads import attributes_of, shared_reads, value_named
 
 OUTLINE_DEPTH = 6
 # So many stand for a container or an array that is too large to read whole.
@@ -24,6 +26,21 @@ SAMPLED_ITEMS, SAMPLED_ELEMENTS = 32, 1024
 MOST_DIGESTED_BYTES = 2**24
 QUICK_S = 3e-4
 _PLAIN = {int, float, str, bytes, bool, type(None)}
+_TOLD_BY_REPR = (
+    Number,
+    str,
+    range,
+    slice,
+    PurePath,
+    date,
+    timedelta,
+    re.Pattern,
+    np.generic,
+    np.dtype,
+    torch.dtype,
+    torch.device,
+)
+_NAMED = (type, ModuleType, BuiltinFunctionType, np.ufunc)
 
 
 class _Digested(NamedTuple):
@@ -58,8 +75,10 @@ class Versions:
         kind = type(value)
         if kind in _PLAIN:
             return value
-        if isinstance(value, (np.generic, PurePath, range, int, float, str)):
+        if isinstance(value, _TOLD_BY_REPR):
             return repr(value)
+        if isinstance(value, (set, frozenset)):
+            return len(value), self._now_and_then(_of_set, value)
         if isinstance(value, (np.ndarray, torch.Tensor)):
             return str(value.shape), self._now_and_then(_of_array, value)
         if hasattr(kind, "iloc"):
@@ -72,7 +91,8 @@ class Versions:
             return len(value), digest
         parts = self._parts(value) if depth else ()
         held = [self._outline(part, depth - 1) for part in parts]
-        return kind.__name__, held, self._shared(kind, value, depth)
+        name = value.__name__ if isinstance(value, _NAMED) else kind.__name__
+        return name, held, self._shared(kind, value, depth)
 
     def _now_and_then(self, digest: Callable[[Any], Any], value: Any) -> Any:
         started, known = time.perf_counter(), self._large.get(id(value))
@@ -92,7 +112,7 @@ class Versions:
             return [value.func, value.args, value.keywords]
         if isinstance(value, MethodType):
             return [value.__func__]
-        fields = {} if isinstance(value, (type, ModuleType)) else fields_of(value)
+        fields = attributes_of(value)
         if type(value).__module__.startswith("dlkit.caching"):
             return [fields.get("wrapped")]
         return [part for name, part in fields.items() if name not in self._ignored and not _is_empty(part)]
@@ -117,6 +137,11 @@ def _of_array(array: Any) -> int | None:
                 plain = plain.flat[:: plain.size // SAMPLED_ELEMENTS | 1]
             return crc32(plain.tobytes())
     return None
+
+
+def _of_set(items: Collection[Any]) -> int:
+    """Their order differs between processes, so it does not count."""
+    return sum(crc32(repr(each).encode()) for each in items if isinstance(each, (*_TOLD_BY_REPR, tuple)))
 
 
 def _of_table(table: Any) -> Any:

@@ -120,24 +120,32 @@ def _children(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
 
 
 def fields_of(obj: Any) -> Mapping[str, Any]:
-    """Return an object's own attributes, without calling any of the user's code."""
+    """Return an object's own attributes, and the slots of the user's classes, without calling their code."""
+    fields: Mapping[str, Any] = {}
     with suppress(AttributeError):
-        fields: Mapping[str, Any] = object.__getattribute__(obj, "__dict__")
-        return fields
-    return {}
+        fields = object.__getattribute__(obj, "__dict__")
+    kind: type = type(obj)
+    for slot in _slots(kind):
+        with suppress(AttributeError):  # it is empty
+            fields = {**fields, slot.__name__: slot.__get__(obj)}
+    return fields
+
+
+@lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[MemberDescriptorType]:
+    members = (each for base in kind.__mro__ if not is_installed(base) for each in vars(base).values())
+    return [each for each in members if isinstance(each, MemberDescriptorType)]
 
 
 def _class_members(path: str, obj: Any, kind: type) -> Iterator[tuple[str, Any]]:
-    """Yield the methods that give samples, and all the attributes and slots of a class of the user's."""
+    """Yield the methods that give samples, and all the attributes of a class of the user's."""
     members = vars(kind)
     yield from ((f"{path}.{name}", members[name]) for name in READERS if name in members)
     if is_installed(kind):
         return
     for name, value in members.items():
-        if isinstance(value, MemberDescriptorType):
-            with suppress(AttributeError):  # an empty slot
-                yield f"{path}.{name}", value.__get__(obj)
-        elif not name.startswith("__") or name in ("__len__", "__next__"):
+        is_special = name.startswith("__") and name not in ("__len__", "__next__")
+        if not (is_special or isinstance(value, MemberDescriptorType)):
             yield f"{path}.{name}", value
 
 

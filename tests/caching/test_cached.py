@@ -1,9 +1,11 @@
 import copy
+import dataclasses
 import inspect
 import multiprocessing
 import os
 import pickle
 import random
+import re
 import subprocess
 import sys
 import time
@@ -274,3 +276,38 @@ def test_a_sweep_times_a_later_epoch_and_leaves_the_users_cache_alone(max_mb, sh
     assert "after the first" in row.note
     assert row.samples_per_s > 1000 if share == 1 else 120 < row.samples_per_s < 220
     assert data[0][0] == os.getpid()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: object = 1
+
+
+def defaults():
+    return type("Child", (type("Defaults", (), {"value": 1, "__module__": __name__}),), {})
+
+
+HOLDERS = {
+    "slots": lambda: [Slotted()] * 2,
+    "a class": lambda: [defaults()] * 2,
+    "a base class": lambda: (kind := defaults(), kind.__base__),
+    "an instance's class": lambda: ((kind := defaults())(), kind),
+}
+VALUES = [2, torch.float16, torch.float32, np.float32, np.float64, np.dtype("u1"), np.log, np.exp, min, max]
+VALUES += [{"cat"}, {"dog"}, re.compile("a"), re.compile("b"), slice(1), slice(2), torch.device("meta")]
+
+
+@pytest.mark.parametrize("read", ["settings", "settings.value"])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_setting_is_followed_however_it_is_held_and_whatever_it_is(holder, read):
+    (settings, changed), made = HOLDERS[holder](), []
+
+    @dlkit.cached(reads=[read])
+    def shown(index):
+        made.append(index)
+        return repr(settings.value)
+
+    for value in VALUES:
+        changed.value = value
+        assert [shown(0), shown(0)] == [repr(value)] * 2
+    assert len(made) == len(VALUES)
