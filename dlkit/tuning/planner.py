@@ -97,7 +97,14 @@ class Planner:
                 for s in others
             )
 
-        return [setting for setting in others if not is_needless(setting)][:FINALISTS]
+        kept = [setting for setting in others if not is_needless(setting)][:FINALISTS]
+        # One trial may be unlucky, so a near miss is raced too if the model puts it far ahead of the rest.
+        favourite = min(ranked, key=self._predicted.__getitem__)
+        rest_s = min((self._predicted[s] for s in kept), default=0.0)
+        is_near = tried[favourite] <= CONTENDING_RATIO * lowest
+        if favourite != self.own and is_near and CONTENDING_RATIO * self._predicted[favourite] < rest_s:
+            return [*kept[: FINALISTS - 1], favourite]
+        return kept
 
     def trial_s(self, setting: Setting) -> float:
         """Return about how long a trial takes."""

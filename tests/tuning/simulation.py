@@ -39,6 +39,7 @@ class Machine:
     works: object = lambda setting: True
     admits: object = lambda setting: True
     noise: float = 0.0
+    bad_luck: dict = field(default_factory=dict)  # times as long, for the first trial of so many workers
     chance: random.Random = field(default_factory=lambda: random.Random(0))
 
     def batch_s(self, setting):
@@ -59,6 +60,7 @@ class Machine:
 
         def measure(setting, most_batches):
             luck, batch_s = self.chance.lognormvariate(0, self.noise), self.batch_s(setting)
+            luck *= self.bad_luck.pop(setting.num_workers, 1)
             total_s = max(0.5, 2 * setting.round_size * batch_s)
             left[0] -= total_s + 0.1
             if left[0] < 0:

@@ -44,6 +44,12 @@ def test_trials_overrule_the_model(surprise, workers):
     assert advised(Machine(0.15, {2: 0.01}, **surprise), workers=2, budget_s=120).num_workers == workers
 
 
+@pytest.mark.parametrize("slower", [1.5, 1.6])
+def test_one_unlucky_trial_does_not_lose_the_best_setting(slower):
+    machine = Machine(0.03, {2: 0.005}, on_cpu=True, noise=0.01, bad_luck={2: slower})
+    assert advised(machine).num_workers == 2
+
+
 def test_persistent_workers_are_advised_only_where_restarts_cost_something():
     assert advised(Machine(0.004, {2: 0.001}, start_s=0.5)).persistent_workers
     assert not advised(Machine(0.2, {2: 0.1}, start_s=0.01)).persistent_workers
