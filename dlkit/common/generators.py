@@ -25,7 +25,7 @@ class _DeviceGenerators:
 
     def setstate(self, states: list[bytes]) -> None:
         for generator, state in zip(internals.device_generators(), states, strict=False):
-            generator.set_state(torch.tensor(list(state), dtype=torch.uint8))
+            generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
 
     def seed(self, seed: int) -> None:
         for generator in internals.device_generators():
