@@ -241,7 +241,6 @@ def test_a_daemon_process_can_sweep(route):
 SCRIPT = """
 import dlkit
 from dlkit.process import machine
-from dlkit.process import machine
 
 class Beside:
     def __len__(self):
