@@ -25,6 +25,7 @@ MOST_OBJECTS = 100_000
 MOST_ITEMS = 100  # of one list or dict, unless they are datasets or generators
 
 GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, torch.Generator, random.Random)
+LRU_CACHE = type(lru_cache(print))
 READERS = ("__getitem__", "__getitems__", "__iter__", "__call__")
 
 # The name of an attribute that holds the current epoch. `num_epochs` and `epoch_length` do not.

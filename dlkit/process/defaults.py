@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from dlkit.common import internals
-from dlkit.common.objects import is_library
+from dlkit.common.objects import LRU_CACHE, is_library
 from dlkit.common.setting import default_start_method
 
 LONGEST_TEXT = 4096
@@ -152,9 +152,7 @@ def state_restored() -> Iterator[None]:
     values += [value for kind in classes for key, value in vars(kind).items() if key[:2] != "__"]
     owners = [(owner, dict(vars(owner))) for owner in (*modules.values(), *classes)]
     filled = [(each, copy.copy(each)) for each in values if type(each) in (dict, list, set)]
-    caches: list[Callable[[], None]] = [
-        each.cache_clear for each in values if type(each).__name__ == "_lru_cache_wrapper"
-    ]
+    caches: list[Callable[[], None]] = [each.cache_clear for each in values if type(each) is LRU_CACHE]
     try:
         yield
     finally:

@@ -24,14 +24,13 @@ import torch
 
 from dlkit.common import internals
 from dlkit.common.notes import Failure, Note
-from dlkit.common.objects import walk
+from dlkit.common.objects import LRU_CACHE, walk
 from dlkit.common.words import duration, size
 from dlkit.process import machine
 from dlkit.process.channel import TICK_S
 
 ALIGNED_BYTES = 64 * 2**20  # smaller storages are copied once more, to be aligned and resizable
 _BACKEND_PARTS = ("matmul", "conv", "rnn")  # of a backend
-_LRU_CACHE = type(lru_cache(print))
 
 COPY_SHARE = 0.8  # of the free RAM that the children's copies may take
 PIECE = 64 * 2**20
@@ -168,7 +167,7 @@ def _by_name(obj: Any) -> tuple[Any, ...] | None:
 
 def _cached_anew(obj: Any) -> tuple[Any, ...] | None:
     """Reduce a function with an `lru_cache` to one with an empty cache, unless an import gives it."""
-    if type(obj) is not _LRU_CACHE or _is_importable(obj):
+    if type(obj) is not LRU_CACHE or _is_importable(obj):
         return None
     return _with_lru_cache, (obj.__wrapped__, obj.cache_parameters())
 

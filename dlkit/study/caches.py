@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from dlkit.checks.reader import Read, Reader, within
-from dlkit.common.objects import walk
+from dlkit.common.objects import LRU_CACHE, walk
 from dlkit.common.setting import Setting
 from dlkit.study.context import TrialContext
 from dlkit.study.study import Study
@@ -61,7 +61,7 @@ def _has_small_cache(dataset: Any, reads: int) -> bool:
     """Say whether a `functools.lru_cache` missed at most reads, and cannot hold half of the samples."""
     length = length_of(dataset) or 0
     for _, obj in walk({"dataset": dataset}):
-        if type(obj).__module__ == "functools" and hasattr(obj, "cache_info"):
+        if type(obj) is LRU_CACHE:
             info = obj.cache_info()
             if info.maxsize is not None and info.misses > reads / 2 and info.maxsize < length / 2:
                 return True
