@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -42,12 +43,12 @@ class Child:
     tree: ProcessTree
     channel: Channel
     poll: Callable[[], int | None]  # the exit code, once it has one
-    wait: Callable[[float], object]
 
     def end(self) -> None:
         self.tree.end()
-        with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):  # stuck in a read that ignores kills
-            self.wait(1)
+        deadline = time.monotonic() + 1  # it may be stuck in a read that ignores kills
+        while self.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.002)
         self.channel.close()
 
 
@@ -72,7 +73,7 @@ def spawn(scratch: Path, rank: int) -> Child:
     finally:
         os.close(down_read)
         os.close(up_write)
-    return Child(ProcessTree(process.pid), Channel(up_read, down_write), process.poll, process.wait)
+    return Child(ProcessTree(process.pid), Channel(up_read, down_write), process.poll)
 
 
 def fork(scratch: Path, make_context: child.MakeContext, shared: SharedState) -> Child:
@@ -101,14 +102,16 @@ def fork(scratch: Path, make_context: child.MakeContext, shared: SharedState) ->
             os._exit(1)
     os.close(down_read)
     os.close(up_write)
-    process = psutil.Process(pid)
 
     def poll() -> int | None:
-        with suppress(psutil.TimeoutExpired):
-            return int(process.wait(0) or 0)
-        return None
+        # psutil's wait leaves a cycle through the caller's frames, which keeps the user's loader alive.
+        try:
+            ended, status = os.waitpid(pid, os.WNOHANG)
+        except ChildProcessError:  # its exit code was taken already
+            return 0
+        return os.waitstatus_to_exitcode(status) if ended else None
 
-    return Child(ProcessTree(pid), Channel(up_read, down_write), poll, process.wait)
+    return Child(ProcessTree(pid), Channel(up_read, down_write), poll)
 
 
 def shared_offsets() -> dict[int, tuple[str, int]]:

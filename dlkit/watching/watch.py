@@ -1,6 +1,5 @@
 """Recording the user's own loop. pandas is imported only on use, to spare training scripts."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from dlkit.common import internals
 from dlkit.common.cards import Card, ShownAsCard
 from dlkit.spec.shell import Shell
 from dlkit.timing.counting import Sizes
@@ -62,8 +62,7 @@ def watch(data: Iterable[Any] | None = None, *, label: str | None = None) -> "Wa
         )
     if label is not None and not isinstance(label, str):
         raise TypeError(f"label={label!r} is not text; pass a name for the run.")
-    frame = inspect.currentframe()
-    return Watch(Session(frame.f_back.f_globals if frame and frame.f_back else {}), data, label)
+    return Watch(Session(internals.calling_frame().f_globals), data, label)
 
 
 class Watch(ShownAsCard):

@@ -432,6 +432,7 @@ def advice_on(recipe, call, **options):
         found += [
             f"pasted: {each}" for each in harms(recipe, old, train(recipe, variables["loader"], heart, step))
         ]
+        variables.clear()  # its functions make a cycle, and torch is slow to end workers that are in one
     return changed, found, answer
 
 

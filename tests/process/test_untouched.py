@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -112,6 +113,37 @@ def test_a_lock_that_the_user_holds_stays_held_and_does_not_stop_a_trial():
     with (lock := multiprocessing.get_context("fork").Lock()):
         assert one_row(locked(lock), FORKS, num_workers=1, batch_size=1, max_batches=3).status == "ok"
         assert not lock.acquire(block=False)
+
+
+def watched(loader):
+    with dlkit.watch() as run:
+        list(loader)
+    return run
+
+
+@pytest.mark.checks("edits_its_data")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda loader: sweep(loader, num_workers=0),
+        lambda loader: dlkit.tune(loader, num_workers=0, progress=False),
+        lambda loader: dlkit.diagnose(loader, progress=False),
+        lambda loader: dlkit.compare({"a": loader, "b": loader}, budget_s=1),
+        dlkit.benchmark,
+        watched,
+    ],
+    ids=["sweep", "tune", "diagnose", "compare", "benchmark", "watch"],
+)
+def test_a_loader_that_the_user_drops_ends_at_once(call):
+    """torch takes 5 s for each persistent worker to end a loader that is left to the garbage collector."""
+    loader = DataLoader(range(64), 8)
+    gc.disable()
+    try:
+        answer, left = call(loader), weakref.ref(loader)
+        del loader
+        assert left() is None, answer
+    finally:
+        gc.enable()
 
 
 class Closing(DataLoader):
