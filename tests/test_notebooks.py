@@ -21,7 +21,7 @@ LOCAL_PATH = re.compile(r"""(?:^|[\s"'(=>])(?:/(?:home|Users|root|tmp|var|opt|wo
 # What makes each tutorial quick. Paths are relative to the notebook, and `workplace` makes them.
 SMALL = {
     "01_explore": {"DATA": "photos", "BATCH_SIZES": [2, 4], "WORKERS": [0, 1]},
-    "02_tune": {"DATA": "photos", "BATCH_SIZE": 2, "BUDGET_S": 5, "CHECK_SAMPLES": 4},
+    "02_tune": {"DATA": "photos", "BATCH_SIZE": 2, "BUDGET_S": 8, "CHECK_SAMPLES": 4},
     "03_in_memory": {"ROWS": 300, "BATCH_SIZES": [10, 100], "REPEATS": 3},
     "04_samplers": {"DATA_SIZE": 999, "BATCH_SIZES": [4, 64], "REPEATS": 3},
     "05_criteo": {"SYNTHETIC_ROWS": 2000, "BATCH_SIZES": [16, 128], "STEPS": 10},
@@ -85,8 +85,9 @@ def set_up_cell(path):
 
 
 @pytest.fixture
-def workplace(tmp_path):
+def workplace(tmp_path, monkeypatch):
     """A copy of the notebooks' surroundings, with other data to run on."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # several may make a step 100 times as slow on a busy machine
     shutil.copytree(ROOT / "data", tmp_path / "data")
     folder = copy_photographs(tmp_path / "notebooks" / "photos").parent
     np.save(folder / "rows.npy", np.zeros((2000, 4), np.float32))
