@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from dlkit.caching.stacked import gathered
 from dlkit.common import distributed, internals
 from dlkit.common.notes import WATCH_LOOP
 from dlkit.common.objects import map_tensors, walk
@@ -87,7 +88,7 @@ class Workload:
 
     def may_get_views(self, setting: Setting) -> bool:
         """Say whether the user's step could be given the dataset's own memory, and so change it in place."""
-        copies = self.spec.replace(setting).collate_fn is default_collate
+        copies = self.spec.replace(setting).collate_fn in (default_collate, gathered)
         if isinstance(self.dataset, AsStream):
             copies = self.dataset.copies
         return (

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subs
 import dlkit
 from dlkit.process import machine
 from tests import zoo
-from tests.routes import needs_fork
+from tests.routes import needs_fork, one_row
 
 OPTIONS = {"progress": False, "device": "cpu", "torch_threads": 1}
 slow = pytest.mark.slow
@@ -144,7 +144,7 @@ class Frames(Clips):
 @pytest.mark.checks("plan")
 @slow
 @pytest.mark.usefixtures("remedies_win")
-def test_large_batches_are_gathered_ahead_and_still_follow_a_change_and_a_break():
+def test_large_batches_are_gathered_ahead_and_still_follow_a_change_and_a_break(monkeypatch):
     loader = DataLoader(data := Frames(50), 4, shuffle=True, num_workers=1)
     faster = dlkit.diagnose(loader, **OPTIONS).loader()
     assert (faster.num_workers, faster.dataset.rows) == (0, Frames.rows)
@@ -156,7 +156,9 @@ def test_large_batches_are_gathered_ahead_and_still_follow_a_change_and_a_break(
         own, new = (epoch(each, seed)[0] for each in (DataLoader(data, 4, True), faster))
         assert torch.cat(own).equal(torch.cat(new))
         new[1].zero_()
-    assert dlkit.sweep(faster, num_workers=0, max_batches=4, progress=False).dataset[0] == "Frames"
+    monkeypatch.delattr("dlkit.study.trial.own_copy")  # a second copy would be timed as part of the step
+    row = one_row(faster, step=torch.Tensor.zero_, num_workers=0, max_batches=4, isolation="fork")
+    assert (row.dataset, row.status) == ("Frames", "ok")
     batches = iter(faster)
     next(batches)
     data.scale = 0
