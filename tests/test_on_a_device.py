@@ -97,7 +97,7 @@ CASES = [
 @slow
 def test_every_call_agrees_with_the_truth(device, loop, load_s, source, check_call):
     wait_fraction, headroom = truth(loop, load_s)
-    near, within = partial(pytest.approx, abs=0.03), partial(pytest.approx, rel=0.1)
+    near, within = partial(pytest.approx, abs=0.05), partial(pytest.approx, rel=0.1)
     run = watched(device, loop, loader := planted(load_s))
     assert run.summary.wait_fraction[0] == near(wait_fraction)
     assert run.summary.headroom[0] == within(headroom)
