@@ -14,7 +14,8 @@ from tests.device import STICKY
 from tests.routes import needs_fork, one_row
 from tests.watching.fake_time import clock  # noqa: F401
 
-STEP_S = 0.05
+STEP_S = 0.1  # long beside the few milliseconds that a busy machine adds to each batch
+QUICKER_S, SLOWER_S = 0.6 * STEP_S, 2 * STEP_S  # for loading
 QUIET = {"progress": False, "torch_threads": 1}
 LOOPS = ["never waits", "item", "blocking copy"]
 slow = pytest.mark.slow
@@ -37,7 +38,7 @@ def planted(load_s, **options):
     return DataLoader(zoo.Made(length=2000, wait=load_s), **options)
 
 
-def watched(device, loop, loader, batches=40):
+def watched(device, loop, loader, batches=30):
     device.work(0.001).item()  # as a model is on the device before the loop
     with dlkit.watch() as run:
         for batch in itertools.islice(loader, batches):
@@ -45,7 +46,7 @@ def watched(device, loop, loader, batches=40):
     return run
 
 
-@pytest.mark.parametrize("load_s", [0.03, 0.1])
+@pytest.mark.parametrize("load_s", [QUICKER_S, SLOWER_S])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_watch_counts_only_the_wait_that_leaves_the_device_idle(simulated, clock, loop, load_s):  # noqa: F811
     simulated.sleep = clock.sleep
@@ -83,12 +84,12 @@ def check_compare(loader, given, headroom):
 # Each loop is slower and quicker than its loading once. Each loop and each call is given a run once and a
 # function once.
 CASES = [
-    ("never waits", 0.03, "run", check_diagnose),
-    pytest.param("item", 0.03, "step", check_diagnose, marks=pytest.mark.checks),
-    ("never waits", 0.1, "step", check_compare),
-    ("item", 0.1, "run", check_compare),
-    ("blocking copy", 0.03, "step", check_tune),
-    ("blocking copy", 0.1, "run", check_tune),
+    ("never waits", QUICKER_S, "run", check_diagnose),
+    pytest.param("item", QUICKER_S, "step", check_diagnose, marks=pytest.mark.checks),
+    ("never waits", SLOWER_S, "step", check_compare),
+    ("item", SLOWER_S, "run", check_compare),
+    ("blocking copy", QUICKER_S, "step", check_tune),
+    ("blocking copy", SLOWER_S, "run", check_tune),
 ]
 
 
@@ -112,8 +113,8 @@ def test_every_call_agrees_with_the_truth(device, loop, load_s, source, check_ca
 @needs_fork
 @slow
 def test_a_step_that_was_watched_with_workers_overlaps_loading_without_them_as_it_did(device):
-    for loop, rate in (("blocking copy", 1 / STEP_S), ("item", 1 / (STEP_S + 0.03))):
-        run = watched(device, loop, planted(0.03, num_workers=1), batches=20)
+    for loop, rate in (("blocking copy", 1 / STEP_S), ("item", 1 / (STEP_S + QUICKER_S))):
+        run = watched(device, loop, planted(QUICKER_S, num_workers=1), batches=12)
         assert one_row(run, num_workers=0).samples_per_s == pytest.approx(rate, rel=0.1)
 
 

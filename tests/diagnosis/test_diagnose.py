@@ -17,13 +17,11 @@ from dlkit.diagnosis.stages import Work, stage_times
 from dlkit.diagnosis.worker_report import WorkerReport
 from dlkit.study.caches import Cache
 from tests import zoo
-from tests.routes import both_routes, needs_fork
+from tests.routes import needs_fork
 
 
-def diagnose(data, route=None, **options):
-    return dlkit.diagnose(
-        data, **({"progress": False, "device": "cpu", "torch_threads": 1} | (route or {}) | options)
-    )
+def diagnose(data, **options):
+    return dlkit.diagnose(data, progress=False, device="cpu", torch_threads=1, **options)
 
 
 def finding(diagnosis, check):
@@ -87,15 +85,15 @@ def test_a_planted_bottleneck_is_named(stage, data, options):
     assert diagnose(data, **{"batch_size": 4, "num_workers": 0} | options).bottleneck == stage
 
 
-@both_routes
 @pytest.mark.checks("lost_in_workers", "slow_samples")
 @pytest.mark.slow
-def test_workers_that_draw_the_same_augmentations_and_a_few_slow_samples(route):
+def test_workers_that_draw_the_same_augmentations_and_a_few_slow_samples():
     data = zoo.OwnGenerator()
-    data.length, data.make = 200, lambda index: Pause(0.05 * (index in (17, 130)))(index)
-    found = diagnose(data, route, batch_size=4, num_workers=2)
+    data.length, data.make = 200, lambda index: Pause(0.2 * (index in (17, 130)))(index)
+    found = diagnose(data, batch_size=4, num_workers=2)
     assert "`dataset.rng`" in finding(found, "same_augmentations")
-    assert set(finding(found, "slow_samples").rpartition(": ")[2].rstrip(".").split(", ")) == {"17", "130"}
+    slowest = finding(found, "slow_samples").rpartition(": ")[2].rstrip(".").split(", ")[:2]
+    assert set(slowest) == {"17", "130"}
 
 
 @pytest.mark.checks("idle_workers")

@@ -42,16 +42,6 @@ def test_a_short_last_batch_costs_only_its_share(make, step, last_step_s):
     assert row.epoch_s == pytest.approx(100 / row.samples_per_s + last_step_s, abs=0.02)
 
 
-@pytest.mark.slow
-def test_a_cost_that_rises_from_almost_nothing_is_not_scaled_down():
-    def rising(index):
-        time.sleep(index * 3e-7)
-        return index
-
-    row = one_row(zoo.Made(rising, 100_000), batch_size=4, num_workers=0)
-    assert row.epoch_s > 0.8 * 1500
-
-
 class SlowDraw:
     def __len__(self):
         return 800

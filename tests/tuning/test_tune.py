@@ -138,8 +138,8 @@ def test_a_step_that_gains_nothing_from_threads_is_not_tried_with_more():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        loader = DataLoader(zoo.Made(int, length=9999, wait=0.005), 4)
-        advice = dlkit.tune(loader, step=lambda _: time.sleep(0.02), num_workers=[0, 2], **QUIET)
+        loader = DataLoader(zoo.Made(int, length=9999, wait=0.05), 4)
+        advice = dlkit.tune(loader, step=lambda _: time.sleep(0.2), num_workers=[0, 2], **QUIET)
     finally:
         torch.set_num_threads(threads)
     assert advice.settings["num_workers"] == 2

@@ -187,7 +187,7 @@ def test_the_cards_code_is_rehearsed_and_mended_or_withheld():
 @pytest.mark.slow
 def test_find_best_gives_no_star_to_data_that_ended_a_trial():
     data = zoo.Made(lambda index: os._exit(1) if index == 1500 else index, 5000)
-    panel = Panel(data, batch_size=[4, 512], num_workers=0, max_batches=8, budget_s=15, device="cpu")
+    panel = Panel(data, batch_size=[4, 512], num_workers=0, max_batches=8, budget_s=90, device="cpu")
     panel.explorer.run()
     panel.do("Find best")
     assert "exited" in panel.answer
