@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import symtable
 from pathlib import Path
 
 import numpy as np
@@ -58,16 +59,21 @@ def charts(path):
 
 
 def with_a_second_pass(path, target):
-    """Copy a notebook, and have it run once more on a loader, if it takes data, and then backwards."""
+    """Copy a notebook, and have it run once more: on a loader, if it takes data."""
     notebook = read(path)
     cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
     first = next(at for at, cell in enumerate(cells) if "parameters" in cell["metadata"].get("tags", ())) + 1
-    again = cells[first:][::-1]
+    again = cells[first:]
     if "DATA = None" in path.read_text("utf-8"):
-        again = [{**cells[first], "source": OWN_LOADER}, *cells[first:], *again[1:]]
+        again = [{**cells[first], "source": OWN_LOADER}, *again]
     notebook["cells"] += [{**cell, "id": f"again-{at}"} for at, cell in enumerate(again)]
     target.write_text(json.dumps(notebook), "utf-8")
     return target
+
+
+def globals_read(scope):
+    own = {name.get_name() for name in scope.get_symbols() if name.is_global() and name.is_referenced()}
+    return own.union(*map(globals_read, scope.get_children()))
 
 
 def texts(value):
@@ -134,8 +140,18 @@ def test_the_set_up_cell_installs_only_a_missing_kit_and_only_from_the_named_sou
 
 
 @each(TUTORIALS)
+def test_any_cell_may_run_again_as_no_later_one_replaces_what_it_uses(path):
+    needed = set()
+    for cell in code_cells(path)[1:]:
+        scope = symtable.symtable("".join(cell["source"]), path.name, "exec")
+        assigned = {name.get_name() for name in scope.get_symbols() if name.is_assigned()}
+        assert not assigned & needed
+        needed |= globals_read(scope) - assigned
+
+
+@each(TUTORIALS)
 @pytest.mark.slow
-def test_a_tutorial_runs_on_other_data_and_on_a_batch_sampler_and_any_cell_runs_again(path, workplace):
+def test_a_tutorial_runs_on_other_data_and_again_on_a_batch_sampler(path, workplace):
     import papermill
 
     parameters = SMALL[path.stem]
