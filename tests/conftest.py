@@ -1,5 +1,6 @@
 import signal
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -31,10 +32,13 @@ def _only_the_marked_checks(request, monkeypatch):
     """Each check has probes of its own, which a test of another need not wait for."""
     if marker := request.node.get_closest_marker("checks"):
         from dlkit.diagnosis.diagnose import CHECKS
+        from dlkit.diagnosis.examining import Request
 
         by_name = {check.__name__: check for check in CHECKS}
         wanted = {by_name[name]: CHECKS[by_name[name]] for name in marker.args}
         monkeypatch.setattr("dlkit.diagnosis.diagnose.CHECKS", wanted)
+        if marker.args and "plan" not in marker.args:  # no other check asks what the lines vary with
+            monkeypatch.setattr("dlkit.diagnosis.evidence.Request", partial(Request, probes=False))
 
 
 @pytest.fixture

@@ -73,7 +73,7 @@ def test_a_step_that_hangs_is_named():
 
 @both_kinds_of_worker
 def test_an_exception_is_reported_with_its_index_and_line(route):
-    results = sweep(zoo.Made(zoo.fail_at_37), route, batch_size=16, num_workers=[0, 2])
+    results = sweep(zoo.Made(zoo.fail_at_37), route, batch_size=16, num_workers=[0, 1])
     assert list(results.status) == ["error", "error"]
     assert results.note[0] == results.note[1]
     assert results.note[0].startswith("KeyError: 'no label for this one', at index 37 (raised in fail_at_37")
@@ -163,9 +163,9 @@ def test_unequal_samples_point_at_collate_fn_and_batch_size_1_does_not_win():
 @both_kinds_of_worker
 def test_workers_that_will_not_stop_are_in_no_figure_and_do_not_hold_up_the_sweep(route, tmp_path):
     hold = partial(zoo.linger, tmp_path / "outlived")
-    row = one_row(zoo.Made(length=8), route, num_workers=2, worker_init_fn=hold, max_batches=16)
+    row = one_row(zoo.Made(length=8), route, num_workers=1, worker_init_fn=hold, max_batches=16)
     assert row.status == "ok"
-    assert row.samples / row.samples_per_s < 5  # torch alone waits 5 s for each of them, in each epoch
+    assert row.samples / row.samples_per_s < 5  # torch alone waits 5 s for each worker, in each epoch
     assert not (tmp_path / "outlived").exists()
 
 

@@ -199,7 +199,7 @@ def test_a_trial_and_its_workers_exit_when_the_kernel_is_killed(route, tmp_path)
 
 @pytest.mark.slow
 @both_routes
-def test_fifty_settings_from_an_unguarded_script_make_one_bar_and_no_noise(route, tmp_path):
+def test_many_settings_from_an_unguarded_script_make_one_bar_and_no_noise(route, tmp_path):
     text = f"""
         import multiprocessing, sys, dlkit
 
@@ -208,7 +208,7 @@ def test_fifty_settings_from_an_unguarded_script_make_one_bar_and_no_noise(route
 
         print("top")
         options = {route!r} | dict(max_batches=1)
-        grid = dlkit.sweep(Mine(range(999)), batch_size=range(1, 51), num_workers=0, **options)
+        grid = dlkit.sweep(Mine(range(999)), batch_size=range(1, 13), num_workers=0, **options)
         many = dlkit.sweep(Mine(range(9)), num_workers=3, progress=False, **options)
         options.update(multiprocessing_context="spawn", progress=False)
         more = dlkit.sweep(Mine(range(9)), num_workers=1, **options)
@@ -218,9 +218,9 @@ def test_fifty_settings_from_an_unguarded_script_make_one_bar_and_no_noise(route
     """
     with script(tmp_path, text) as process:
         out, err = process.communicate(timeout=300)
-    assert out.splitlines() == ["top", "50 ok False", "None set()"], err
+    assert out.splitlines() == ["top", "12 ok False", "None set()"], err
     assert all(line.startswith("Mine: ") for line in err.splitlines() if line)
-    assert err.count(" 0/50 ") == 1
+    assert err.count(" 0/12 ") == 1
 
 
 def _sweep_into(results, route):

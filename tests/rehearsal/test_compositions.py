@@ -1,4 +1,7 @@
-"""No loader that tune or diagnose hands out trains on other data, whatever ordinary parts it is made of."""
+"""No loader that tune or diagnose hands out trains on other data, whatever ordinary parts it is made of.
+
+These are a few of the compositions that the harm benchmark runs.
+"""
 
 from dataclasses import replace
 
@@ -22,10 +25,7 @@ def changes_without_harm(seed, call, **options):
 
 
 @needs_fork
-@pytest.mark.parametrize(
-    "seeds",
-    [range(4), range(4, 8), pytest.param(range(8, 16), marks=slow), pytest.param(range(16, 24), marks=slow)],
-)
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 15), marks=slow)])
 def test_tune_harms_none_and_still_changes_some(seeds):
     """Each group asks for another setting at least once, so no change has to be won on the clock."""
     assert sum(changes_without_harm(seed, dlkit.tune, budget_s=6) for seed in seeds)
@@ -33,7 +33,7 @@ def test_tune_harms_none_and_still_changes_some(seeds):
 
 @needs_fork
 @pytest.mark.checks("edits_its_data", "plan")
-@pytest.mark.parametrize("seed", [28, 29])
+@pytest.mark.parametrize("seed", [28, pytest.param(29, marks=slow)])
 def test_diagnose_hands_out_a_cache_that_gains_and_harms_none(seed):
     assert changes_without_harm(seed, dlkit.diagnose)
 

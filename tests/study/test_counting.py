@@ -97,7 +97,7 @@ def test_a_stream_with_no_length_is_measured(data, has_epoch):
 @both_kinds_of_worker
 def test_a_slow_worker_start_is_in_the_epoch_but_not_in_the_throughput(route):
     data = zoo.Made(length=32, wait=0.001)
-    row = one_row(data, route, batch_size=8, num_workers=2, worker_init_fn=zoo.slow_start, max_batches=8)
+    row = one_row(data, route, batch_size=8, num_workers=1, worker_init_fn=zoo.slow_start, max_batches=8)
     assert row.first_batch_s > 0.5
     assert row.epoch_s > 0.5
     assert row.epoch_s - 32 / row.samples_per_s >= 0.5

@@ -124,26 +124,23 @@ def test_a_hang_says_for_how_long_and_its_row_outlasts_a_time_limit(monkeypatch)
     assert panel.explorer.results["status"].tolist() == ["timeout"]
 
 
-@pytest.mark.parametrize(
-    ("control", "choice", "code"),
-    [
+@pytest.mark.slow
+def test_only_what_the_folded_options_allow_is_recommended(monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    panel = Panel(range(500), **{**QUICK, "batch_size": 4, "num_workers": 1})
+    panel.explorer.run()
+    for control, choice, code in [
         ("Shuffle", "On", "shuffle=True"),
         ("Prefetch factor", "4", "prefetch_factor=4"),
         ("Training step", "5 ms a batch", ""),
         ("Torch threads", "4", "torch.set_num_threads(4)"),
-    ],
-)
-@pytest.mark.slow
-def test_only_what_the_folded_options_allow_is_recommended(control, choice, code, monkeypatch):
-    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
-    panel = Panel(range(500), **{**QUICK, "batch_size": 4, "num_workers": 1})
-    panel.explorer.run()
-    panel[control].label = choice
-    assert "Nothing measured here yet" in panel.answer
-    panel.explorer.run()
-    assert panel.answer.count("DataLoader(") == 1
-    assert code in panel.answer
-    assert "The only setting measured" in panel.answer
+    ]:
+        panel[control].label = choice
+        assert "Nothing measured here yet" in panel.answer, control
+        panel.explorer.run()
+        assert panel.answer.count("DataLoader(") == 1
+        assert code in panel.answer
+        assert "The only setting measured" in panel.answer
 
 
 def test_no_menu_is_blank():

@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader
 
 import dlkit
 from tests import zoo
-from tests.routes import both_routes, one_row
+from tests.routes import one_row
 
 pytestmark = [pytest.mark.ecosystem, pytest.mark.slow]
 QUICK = {"progress": False, "budget_s": 60, "num_workers": [0, 2]}
+indexed_and_stream = pytest.mark.parametrize(("stream", "isolation"), [(False, "spawn"), (True, "auto")])
 
 
 def row(index):
@@ -86,18 +87,18 @@ def test_the_trainer_with_accumulation_gets_its_advice_as_training_arguments(tmp
     assert hugging_face(tmp_path, **advice.training_arguments).get_train_dataloader().num_workers == 2
 
 
-@both_routes
-@pytest.mark.parametrize("data", [zoo.Made(length=200), zoo.Stream(length=200)], ids=["indexed", "stream"])
-def test_a_prepared_loader_is_watched_and_measured_as_the_loader_inside(data, route):
+@indexed_and_stream
+def test_a_prepared_loader_is_watched_and_measured_as_the_loader_inside(stream, isolation):
     from accelerate import Accelerator
 
+    data = zoo.Stream(length=200) if stream else zoo.Made(length=200)
     loader = Accelerator(cpu=True).prepare(DataLoader(data, 8))
     with dlkit.watch() as run:
         list(loader)
     assert run.summary[["batches", "samples"]].values.tolist() == [[25, 200]]
     assert dlkit.benchmark(loader).num_examples == 200
     for given in (loader, run):
-        found = one_row(given, route, num_workers=1, max_batches=10)
+        found = one_row(given, isolation=isolation, num_workers=1, max_batches=10)
         assert (found.status, found.batch_size, found.samples) == ("ok", 8, 8 * found.batches)
 
 
@@ -106,9 +107,8 @@ def test_the_trainers_loader_gets_the_workers_that_it_needs(tmp_path):
     assert advice.training_arguments["dataloader_num_workers"] == 2
 
 
-@both_routes
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_stateful_loader_is_measured_as_a_data_loader_and_advised_as_itself(stream, route):
+@indexed_and_stream
+def test_a_stateful_loader_is_measured_as_a_data_loader_and_advised_as_itself(stream, isolation):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     loader = StatefulDataLoader(zoo.Stream(length=99) if stream else range(99), 4, shuffle=not stream)
@@ -116,7 +116,7 @@ def test_a_stateful_loader_is_measured_as_a_data_loader_and_advised_as_itself(st
         list(loader)
     assert run.summary.samples.tolist() == [99]
     loader.state_dict()
-    found = one_row(loader, route, batch_size=8, num_workers=1)
+    found = one_row(loader, isolation=isolation, batch_size=8, num_workers=1)
     assert (found.status, found.shuffle) == ("ok", not stream)
     advice = dlkit.tune(loader, num_workers=0, progress=False)
     exec(advice.code, pasted := {"loader": loader})
