@@ -8,6 +8,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import dlkit
+from dlkit.process.machine import usable_cores
+from dlkit.timing.pace import Work
 from tests import zoo
 from tests.routes import both_routes, needs_fork
 
@@ -133,17 +135,24 @@ def test_the_card_points_to_diagnose_only_if_the_loop_still_waits(step_s, points
     assert ("No setting that was tried" in " ".join(repr(advice).split())) == points
 
 
-@pytest.mark.slow
-def test_a_step_that_gains_nothing_from_threads_is_not_tried_with_more():
+@needs_fork
+@pytest.mark.parametrize(("with_more_s", "tried_with_more"), [(0.0098, False), (0.005, True)])
+@pytest.mark.skipif(usable_cores() < 2, reason="one core has no use for more threads")
+def test_more_threads_are_tried_only_if_they_speed_the_step_up(with_more_s, tried_with_more, monkeypatch):
+    def timed(function, seconds):
+        """The probe finds the step quicker than trials will, so any untried thread count looks good."""
+        step_s = with_more_s if torch.get_num_threads() > 1 else 0.01
+        return Work(step_s, step_s) if function.__name__ == "step" else Work()
+
+    monkeypatch.setattr("dlkit.tuning.probe._timed", timed)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        loader = DataLoader(zoo.Made(int, length=9999, wait=0.05), 4)
-        advice = dlkit.tune(loader, step=lambda _: time.sleep(0.2), num_workers=[0, 2], **QUIET)
+        loader = DataLoader(range(9999), 4)
+        advice = dlkit.tune(loader, step=lambda _: time.sleep(0.02), num_workers=0, max_batches=8, **QUIET)
     finally:
         torch.set_num_threads(threads)
-    assert advice.settings["num_workers"] == 2
-    assert set(advice.results["torch_threads"]) == {1}
+    assert (advice.results["torch_threads"].max() > 1) == tried_with_more
 
 
 @pytest.mark.slow
