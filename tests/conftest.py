@@ -1,3 +1,4 @@
+import gc
 import signal
 import tempfile
 from functools import partial
@@ -14,6 +15,11 @@ from tests.routes import until
 def pytest_collection_modifyitems(items):
     """Tests of other libraries come last, as every later fork would have to copy what they import."""
     items.sort(key=lambda item: item.get_closest_marker("ecosystem") is not None)
+
+
+def pytest_collection_finish():
+    """Each full garbage collection would otherwise scan all that has been imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
