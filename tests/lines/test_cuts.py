@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -76,6 +77,10 @@ NUMBERS = itertools.count()
 
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch):
+    """The probe's clock counts the slow calls, as one stall in so few reads would pass for work."""
+    ticks = itertools.count()
+    clock = SimpleNamespace(perf_counter=lambda: 0.002 * len(tally.NOTED) + 1e-7 * next(ticks))
+    monkeypatch.setattr("dlkit.lines.probing.time", clock)
     for name in ("FOLLOW_S", "VARYING_S", "SKIM_S"):
         monkeypatch.setattr(examining, name, 0.04)
 
@@ -168,10 +173,7 @@ NOT_CACHED = {
         "return slow(index, self.size)\n<\n<def train(data):\n<    for size in (8, 16):\n<        data.size "
         "= size"
     ),
-    "an effect": (
-        "return logged(index)\n<\n<def logged(i):\n<    time.sleep(0.002 if i < 99 else print(i))\n<    "
-        "return i"
-    ),
+    "an effect": "return logged(index)\n<\n<def logged(i):\n<    return slow(i if i < 99 else print(i))",
     "a setter that calls an operator": (
         "return slow(index, len(self.transform.transforms))\n<\n"
         "<    def grow(self):\nself.transform.__iadd__([noisy])"
@@ -254,7 +256,7 @@ SHARED_SETTINGS = {
 def test_a_cache_follows_a_setting_that_is_kept_outside_the_dataset(name, kept, tmp_path, monkeypatch):
     monkeypatch.setattr(tally, "SIZE", 8)
     size, change = SHARED_SETTINGS[name]
-    body = f"time.sleep(0.002)\nx = slow(index) * {size}\nreturn {'x' if kept == 'stacked' else 'noisy(x)'}"
+    body = f"slow(index)\nx = slow(index) * {size}\nreturn {'x' if kept == 'stacked' else 'noisy(x)'}"
     body += "\n<    sizes = [8]\n<class Config:\n<    size = 8\n<def size():\n<    return SIZE\n<SIZE = 8"
     module = imported(file := written(tmp_path, f"{body}\n<from tests.lines import tally"))
     found, faster = examined(module.Data(), file)
@@ -281,7 +283,7 @@ def test_a_method_that_a_subclass_overrides_stays_outside_the_patch(tmp_path):
 
 @pytest.mark.parametrize("saved", [lambda text: "\ufeff" + text.replace("\n", "\r\n"), str.rstrip])
 def test_the_patch_applies_to_a_file_as_people_save_it(saved, tmp_path):
-    file = written(tmp_path, "time.sleep(0.004)\nx = np.ones(2)\nreturn noisy(x)")
+    file = written(tmp_path, "x = slow(index)\nreturn noisy(x)")
     file.write_bytes(saved(file.read_text()).encode())
     found, _ = examined(imported(file).Data(), file)
     subprocess.run(["git", "apply", "-"], input=found.repeats.patch.encode(), cwd=tmp_path, check=True)
