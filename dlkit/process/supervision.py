@@ -43,23 +43,11 @@ class Cost:
     foreign_cores: float = 0.0  # kept busy by other programs
 
 
-class Meter:
-    """Samples process trees from outside the timed thread."""
+class Reserve:
+    """The memory that a job must leave free."""
 
-    def __init__(self, trees: Sequence[ProcessTree]) -> None:
-        self._trees = trees
+    def __init__(self) -> None:
         self._ram, self._shared = machine.free_memory(), machine.free_shared_memory()
-        self._memory = 0
-        self.restart()
-
-    def restart(self) -> None:
-        """Leave the CPU time so far out of the figure."""
-        self._start = self._steady = self._reading()
-
-    def mark_steady(self, *, read_memory: bool) -> None:
-        """Leave start-up out of the CPU figure. `read_memory` is for workers that may exit early."""
-        self._memory = self._memory_now() if read_memory else 0  # reading it pauses the workers briefly
-        self._steady = self._reading()
 
     def exhaustion(self) -> Failure | None:
         """Say why the job must end now, if it must."""
@@ -76,6 +64,24 @@ class Meter:
             return faults.shared_memory_full()
         return None
 
+
+class Meter:
+    """Samples process trees from outside the timed thread. Each reading lists all the machine's processes."""
+
+    def __init__(self, trees: Sequence[ProcessTree]) -> None:
+        self._trees = trees
+        self._memory = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Leave the CPU time so far out of the figure."""
+        self._start = self._steady = self._reading()
+
+    def mark_steady(self, *, read_memory: bool) -> None:
+        """Leave start-up out of the CPU figure. `read_memory` is for workers that may exit early."""
+        self._memory = self._memory_now() if read_memory else 0  # reading it pauses the workers briefly
+        self._steady = self._reading()
+
     def cost(self) -> Cost:
         end = self._reading()
         begin = self._steady if end[0] - self._steady[0] >= SHORTEST_SPAN_S else self._start
@@ -84,16 +90,17 @@ class Meter:
         memory = max(self._memory, self._memory_now())
         return Cost(max(0.0, own) / wall, memory / 2**20, foreign)
 
-    def cpu_s(self) -> float:
-        return sum(tree.cpu_s() for tree in self._trees)
-
     def _memory_now(self) -> int:
         return sum(tree.memory() for tree in self._trees)
 
     def _reading(self) -> tuple[float, float, float, float]:
-        own, times = self.cpu_s(), psutil.cpu_times()
+        own, times = _cpu_s(self._trees), psutil.cpu_times()
         everyone = times.user + times.system + getattr(times, "nice", 0.0) + getattr(times, "steal", 0.0)
         return time.perf_counter(), own, everyone, time.process_time()
+
+
+def _cpu_s(trees: Sequence[ProcessTree]) -> float:
+    return sum(tree.cpu_s() for tree in trees)
 
 
 def machine_was_busy(cost: Cost) -> bool:
@@ -124,7 +131,8 @@ class Rules:
 def supervise(children: Sequence[Child], scratch: Scratch, rules: Rules) -> Outcome[Any]:
     tell = on_silence.get()
     tell(0)
-    meter, beats = Meter([child.tree for child in children]), [Heartbeat()] * len(children)
+    trees, beats = [child.tree for child in children], [Heartbeat()] * len(children)
+    reserve, meter = Reserve(), Meter(trees) if rules.metered else None
     moved_at = active_at = scan_at = time.monotonic()
     moved_cpu_s = cpu_s = 0.0
     steady = False
@@ -139,28 +147,28 @@ def supervise(children: Sequence[Child], scratch: Scratch, rules: Rules) -> Outc
             elif message[0] == "heartbeat":
                 beats[rank], moved_at = message[1], time.monotonic()
             elif not rank or isinstance(message[1][0], Failure):
-                return Outcome(message[1][0], meter.cost() if rules.metered else Cost(), message[1][1], rank)
+                return Outcome(message[1][0], meter.cost() if meter else Cost(), message[1][1], rank)
         now, booting = time.monotonic(), any(beat.booting for beat in beats)
-        if not booted and not booting and not beats[0].batches:
+        if meter and not booted and not booting and not beats[0].batches:
             meter.restart()
-        if beats[0].batches and not steady:
+        if meter and beats[0].batches and not steady:
             meter.mark_steady(read_memory=rules.workers_exit_early)
             steady = True
         scratch.trim_log()
         tell(int(now - moved_at) if now - moved_at >= SILENCE_S else 0)
         if now >= scan_at:
-            before, cpu_s = cpu_s, meter.cpu_s()
+            before, cpu_s = cpu_s, _cpu_s(trees)
             active_at = now if cpu_s - before >= ACTIVE_S else active_at
             moved_cpu_s = cpu_s if moved_at >= scan_at - BETWEEN_SCANS_S else moved_cpu_s
             scan_at = now + BETWEEN_SCANS_S
-        if reason := rules.cut_short() or meter.exhaustion():
+        if reason := rules.cut_short() or reserve.exhaustion():
             return Outcome(reason)
         if booting and (
             now - max(moved_at, active_at) > rules.idle_start_s or now - moved_at > rules.stall_s + BOOT_S
         ):
             return Outcome(_stalled_at_the_start(beats, now - moved_at))
         if not booting and now - moved_at > rules.stall_s:
-            busy = meter.cpu_s() - moved_cpu_s > 0.3 * (now - moved_at)
+            busy = _cpu_s(trees) - moved_cpu_s > 0.3 * (now - moved_at)
             return Outcome(_stalled(beats, rules, busy=busy))
 
 

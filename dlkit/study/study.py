@@ -197,7 +197,8 @@ class Study:
 
     def run(self, job: Callable[[TrialContext], T], prepare: Prepare | None = None) -> T | Failure:
         """Run another job on the trials' route."""
-        result = self._runner.run(self._prepared(job, prepare), stall_s=self.plan.stall_s).result
+        job = self._prepared(job, prepare)
+        result = self._runner.run(job, stall_s=self.plan.stall_s, metered=False).result
         _raise_if_stopped(result)
         return result
 
