@@ -16,6 +16,15 @@ from tests.routes import needs_fork
 
 pytestmark = [pytest.mark.ecosystem, pytest.mark.slow, needs_fork]
 
+# Other tests plant these causes in much the same way.
+PLAIN_FORMS = {
+    pipelines.padded_text,
+    pipelines.large_photos_as_bytes,
+    pipelines.lists_of_ints,
+    pipelines.crop_of_a_recording,
+    pipelines.concatenated,
+    pipelines.seldom_used_generator,
+}
 UNTRIED = {"small_tensors", "frozen_epoch", "same_augmentations"}
 FINDERS = {
     "repeated_work": "plan",
@@ -38,6 +47,7 @@ def never_waits(monkeypatch):
         pytest.param(check, make, marks=pytest.mark.checks(FINDERS.get(check, check)))
         for check, forms in pipelines.PLANTED.items()
         for make in forms
+        if make not in PLAIN_FORMS
     ],
 )
 @pytest.mark.usefixtures("remedies_win")

@@ -160,7 +160,8 @@ def test_after_run_all_the_tutorials_chart_is_in_view_and_an_executed_copy_expor
 
 @pytest.mark.slow
 def test_a_reload_during_a_blocking_run_says_that_it_goes_on(lab, page):
-    code = "import dlkit\ndisplay(own := dlkit.explore(range(99), repeats=999, device='cpu'))\n_ = own.run()"
+    options = "batch_size=8, num_workers=0, step=0.05, repeats=999, device='cpu'"
+    code = f"import dlkit\ndisplay(own := dlkit.explore(range(9999), {options}))\n_ = own.run()"
     lab.start(page, "blocking.ipynb", code)
     seen(page, re.compile("Measured [1-9]")).wait_for()
     lab.save(page)
