@@ -87,10 +87,10 @@ def test_a_plain_gain_ends_the_comparison_early():
 @needs_fork
 def test_loaders_of_one_dataset_keep_their_own_settings_and_collate_functions():
     def slowly(samples):
-        time.sleep(0.1)
+        time.sleep(0.15)
         return samples
 
-    data = Waiting(0.005)
+    data = Waiting(0.015)
     loaders = {
         "before": DataLoader(data, 4),
         "workers": DataLoader(data, 4, num_workers=2),

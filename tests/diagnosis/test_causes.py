@@ -168,7 +168,7 @@ def test_a_view_that_is_costly_to_send_is_named_even_if_cloning_gains_nothing():
 @slow
 @pytest.mark.checks("oversized_storage")
 def test_a_view_that_is_cheap_to_send_is_not_named():
-    data = zoo.Made(lambda index: torch.empty(2**18 + 16)[:16], 24, wait=0.05)
+    data = zoo.Made(lambda index: torch.empty(2**18 + 16)[:16], 24, wait=0.25)
     found = dlkit.diagnose(data, batch_size=None, num_workers=1, **OPTIONS)
     assert found.bottleneck == "fetch"
     assert "oversized_storage" not in every_check(found)

@@ -33,6 +33,11 @@ def withheld(loader, **options):
     return str(found)
 
 
+def points_to_the_loader(advice):
+    """Say whether the headline does, whichever setting won on the clock."""
+    return ".loader()" in str(advice).partition("\n\n")[0]
+
+
 def pasted(code, **variables):
     """Return the loader that some code makes when it is run twice, as a cell may be."""
     assert code

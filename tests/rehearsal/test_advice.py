@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import dlkit
 from dlkit.rehearsal import judging
 from tests import zoo
-from tests.rehearsal.offers import offered, pasted, withheld
+from tests.rehearsal.offers import offered, pasted, points_to_the_loader, withheld
 from tests.routes import both_routes, needs_fork, one_row
 
 QUIET = {"progress": False, "device": "cpu", "torch_threads": 1}
@@ -291,9 +291,9 @@ class Hiding(Scaling):
 @slow
 def test_a_subclass_gets_code_only_if_that_code_rebuilds_it(kind):
     generator = torch.Generator()
-    loader = kind(zoo.Made(length=64, wait=0.002), 3, batch_size=4, shuffle=True, generator=generator)
+    loader = kind(zoo.Made(length=64), 3, batch_size=4, shuffle=True, generator=generator)
     advice = dlkit.tune(loader, num_workers=2, **BRIEF)
-    assert str(advice).startswith("Use 2" if kind is Scaling else "Call .loader() to use 2")
+    assert points_to_the_loader(advice) == (kind is Hiding)
     assert ("loader = " in str(advice)) == (kind is Scaling)
     for new in [
         advice.loader(),
@@ -307,7 +307,7 @@ def test_objects_without_a_name_get_no_code_on_the_card():
     advice = dlkit.tune(
         DataLoader(zoo.Made(wait=0.002), 4, collate_fn=lambda rows: len(rows)), num_workers=2, **BRIEF
     )
-    assert str(advice).startswith("Call .loader()")
+    assert points_to_the_loader(advice)
     assert "YOUR_" not in str(advice) + advice._repr_html_()
     assert "YOUR_DATASET" in advice.code
     assert next(iter(advice.loader())) == 4

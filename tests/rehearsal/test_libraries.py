@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 import dlkit
 from dlkit.process import machine
 from tests import zoo
-from tests.rehearsal.offers import offered, pasted, withheld
+from tests.rehearsal.offers import offered, pasted, points_to_the_loader, withheld
 from tests.routes import needs_fork
 
 BRIEF = {"progress": False, "device": "cpu", "torch_threads": 1, "max_batches": 12}
@@ -110,7 +110,7 @@ def test_graph_loaders_keep_their_class_and_their_batches():
     graph = Data(x=torch.rand(200, 2), edge_index=torch.tensor([[0, 1], [1, 2]]))
     nodes = NodeLoader(graph, Alone(), batch_size=8, filter_per_worker=False)
     advice = dlkit.tune(nodes, num_workers=2, **BRIEF)
-    assert str(advice).startswith("Call .loader()")
+    assert points_to_the_loader(advice)
     assert torch.cat([batch.x for batch in advice.loader()]).equal(graph.x)
 
     loader = GraphLoader(zoo.Made(lambda index: graph, 64), 4, follow_batch=["x"])

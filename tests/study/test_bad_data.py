@@ -76,9 +76,7 @@ class SlowCorrupt(Corrupt):
 
 @pytest.mark.slow
 def test_tune_says_to_fix_the_data():
-    advice = dlkit.tune(
-        SlowCorrupt(), batch_size=4, num_workers=[0, 8], budget_s=15, progress=False, device="cpu"
-    )
+    advice = dlkit.tune(SlowCorrupt(), batch_size=4, num_workers=[0, 8], progress=False, device="cpu")
     assert repr(advice).startswith("Fix the data first")
     assert "index 150" in advice.caveats[0]
 

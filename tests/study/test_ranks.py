@@ -130,8 +130,8 @@ def test_ranks_are_never_pooled_and_charts_say_per_rank():
 @needs_fork
 @pytest.mark.slow
 def test_advice_is_for_each_rank():
-    loader = DataLoader(zoo.Made(int, length=100_000, wait=0.004), 4)
-    advice = dlkit.tune(loader, step=0.005, ranks=2, budget_s=12, progress=False, device="cpu")
+    loader = DataLoader(zoo.Made(int, length=100_000, wait=0.015), 4)
+    advice = dlkit.tune(loader, step=0.02, ranks=2, progress=False, device="cpu")
     assert "workers per rank" in repr(advice).replace("\n", " ")
     assert set(advice.results["ranks"]) == {2}
     assert "set_num_threads" not in advice.code

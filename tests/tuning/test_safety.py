@@ -34,7 +34,7 @@ class SplitInTwo(IterableDataset):
     def __iter__(self):
         info = get_worker_info()
         for index in itertools.count(info.id % 2, min(2, info.num_workers)) if info else itertools.count():
-            time.sleep(0.002)
+            time.sleep(0.005)
             yield index
 
 
@@ -222,7 +222,7 @@ def test_a_slow_start_is_not_taken_for_a_cache():
 
 @slow
 def test_what_you_have_is_the_loader_as_given():
-    advice = dlkit.tune(DataLoader(zoo.Made(wait=0.004), 4), num_workers=4, **QUIET)
+    advice = dlkit.tune(DataLoader(zoo.Made(wait=0.02), 4), num_workers=4, **QUIET)
     assert advice.settings["num_workers"] == 4
     assert advice.speedup > 1.5
     assert set(advice.results.num_workers) == {0, 4}

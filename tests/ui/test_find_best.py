@@ -16,8 +16,9 @@ SLOW = zoo.Made(int, length=10_000, wait=0.002)
 
 
 def test_the_screen_the_csv_and_the_report_have_one_run_and_one_answer_until_the_controls_change():
+    data = zoo.Made(int, length=10_000, wait=0.006)
     panel = Panel(
-        SLOW, batch_size=8, num_workers=[0, 1], step=0.005, max_batches=6, budget_s=60, device="cpu"
+        data, batch_size=8, num_workers=[0, 1], step=0.015, max_batches=6, budget_s=60, device="cpu"
     )
     swept = panel.explorer.run()
     panel.do("Find best")

@@ -59,7 +59,7 @@ def hugging_face(folder, **arguments):
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
     options = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "num_train_epochs": 2}
     arguments = transformers.TrainingArguments(str(folder), use_cpu=True, **quiet | options | arguments)
-    data = {"train_dataset": zoo.Made(row, 256, wait=0.004), "eval_dataset": zoo.Made(row, 16)}
+    data = {"train_dataset": zoo.Made(row, 256, wait=0.01), "eval_dataset": zoo.Made(row, 16)}
     return transformers.Trainer(Model(), arguments, **data)
 
 

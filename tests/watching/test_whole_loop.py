@@ -71,10 +71,10 @@ def test_one_loaders_run_goes_wherever_a_run_does(two_loaders, tmp_path):
 @needs_fork
 @pytest.mark.slow
 def test_advice_says_what_its_gain_is_worth_to_the_whole_loop():
-    loader = DataLoader(zoo.Made(length=100, wait=0.01))
+    loader = DataLoader(zoo.Made(length=50, wait=0.04))
     with dlkit.watch() as run:
         for _ in loader:
-            time.sleep(0.004)
+            time.sleep(0.015)
         time.sleep(run.summary.batches[0] * run.summary.step_s[0] * run.summary.headroom[0])
     advice = dlkit.tune(pickle.loads(pickle.dumps(run)).only("Made"), num_workers=[0, 4], **QUIET)
     whole = float(said(advice).partition("Whole loop ")[2].partition("x")[0])
