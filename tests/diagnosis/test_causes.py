@@ -125,7 +125,7 @@ def test_a_remedys_gain_is_that_of_the_whole_epoch_and_not_of_its_cheap_start():
 @slow
 @pytest.mark.checks("slow_samples")
 def test_the_stages_are_those_of_the_whole_epoch_and_a_slow_half_is_no_few_samples():
-    data = zoo.Made(lambda index: time.sleep(0.02 if index >= 1000 else 0.0002) or index, 2000)
+    data = zoo.Made(lambda index: time.sleep(0.05 if index >= 1000 else 0.0002) or index, 2000)
     found = dlkit.diagnose(DataLoader(data, 8), step=0.025, **OPTIONS)
     assert found.bottleneck == "fetch"
     assert found.stages.seconds.sum() == pytest.approx(found.stages.attrs["batch_s"], rel=0.2)

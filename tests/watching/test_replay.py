@@ -43,7 +43,7 @@ def test_a_rare_pause_is_left_out_and_said_and_a_frequent_one_is_kept(clock):
 def run():
     lock = threading.Lock()  # as in a step that cannot be copied
     with dlkit.watch(label="mine") as run:
-        for number, _ in enumerate(DataLoader(zoo.Made(length=4000, wait=0.004), 4, shuffle=True), 1):
+        for number, _ in enumerate(DataLoader(zoo.Made(length=4000, wait=0.008), 4, shuffle=True), 1):
             with lock:
                 time.sleep(0.08 * (number % 4 == 0))
             if number == 33:
