@@ -124,8 +124,11 @@ def test_the_kernel_never_calls_the_dataset(route):
             assert os.getpid() != kernel
             return 10
 
-    data = Shy(lambda index: 1 // (os.getpid() - kernel))
-    assert one_row(data, route, num_workers=1, shuffle=True, max_batches=2).status == "ok"
+        def __getitem__(self, index):
+            assert os.getpid() != kernel
+            return index
+
+    assert one_row(Shy(), route, num_workers=1, shuffle=True, max_batches=2).status == "ok"
 
 
 @every_route
