@@ -100,8 +100,6 @@ def hidden_batched_fetch(seen: Evidence) -> Iterator[Finding]:
 
 
 def slow_samples(seen: Evidence) -> Iterator[Finding]:
-    if any(each.code == "cost_varies" for each in seen.caveats):  # a whole part of the epoch is slow
-        return
     if not (scan := seen.scan) or not (slow := scan.slow):
         return
     share = sum(slow.values()) / sum(read.seconds for read in scan.log)

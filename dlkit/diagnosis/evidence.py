@@ -167,7 +167,8 @@ class Evidence:
 
     @cached_property
     def scan(self) -> reads.Scan | None:
-        job = partial(reads.scan_samples, self.setting)
+        dearest_s = max(self.projected_costs.usual_s) if self.projected_costs else 0.0
+        job = partial(reads.scan_samples, self.setting, dearest_s)
         return None if self.workload.is_stream else self.optional("slow samples", job)
 
     @cached_property

@@ -5,7 +5,7 @@ import statistics
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import cycle, islice
 from statistics import fmean
@@ -24,7 +24,7 @@ from dlkit.study.context import TrialContext
 from dlkit.timing.counting import length_of
 
 SCAN_S = 2.0
-OUTLIER = 10  # times the median sample
+OUTLIER = 10  # times a usual sample
 OUTLIER_S = 0.004  # and at least this much longer, which the scheduler alone does not repeat
 
 
@@ -35,6 +35,7 @@ class Scan:
     log: list[Read]
     again: list[Read]  # the outliers, timed a second time
     cache: Cache | None = None
+    dearest_s: float = 0.0  # the usual cost in the epoch's slowest part, whose samples are no outliers
 
     @property
     def median_s(self) -> float:
@@ -58,14 +59,15 @@ class Scan:
 
     @property
     def _limit_s(self) -> float:
-        return max(OUTLIER * self.median_s, self.median_s + OUTLIER_S)
+        usual_s = max(self.median_s, self.dearest_s)
+        return max(OUTLIER * usual_s, usual_s + OUTLIER_S)
 
 
-def scan_samples(setting: Setting, context: TrialContext) -> Scan:
+def scan_samples(setting: Setting, dearest_s: float, context: TrialContext) -> Scan:
     reader = context.reader(setting)
     log = reader.log(([key] for key in context.order(setting).keys[:MOST_KEYS]), SCAN_S)
-    cache = find_cache(reader, log, len(log))
-    return Scan(log, reader.log((read.keys for read in Scan(log, []).outliers), SCAN_S / 2), cache)
+    once = Scan(log, [], find_cache(reader, log, len(log)), dearest_s)
+    return replace(once, again=reader.log((read.keys for read in once.outliers), SCAN_S / 2))
 
 
 @dataclass(frozen=True)

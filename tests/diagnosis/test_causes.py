@@ -133,6 +133,15 @@ def test_the_stages_are_those_of_the_whole_epoch_and_a_slow_half_is_no_few_sampl
 
 
 @slow
+@pytest.mark.checks("slow_samples")
+def test_a_slow_sample_is_named_in_an_epoch_whose_cost_varies():
+    waits = [0.001] * 1000 + [0.01] * 1000
+    waits[17] = 1.0
+    found = dlkit.diagnose(DataLoader(zoo.Made(lambda at: time.sleep(waits[at]) or at, 2000), 8), **OPTIONS)
+    assert found.findings.set_index("check").evidence["slow_samples"].endswith(": 17.")
+
+
+@slow
 @pytest.mark.checks("small_tensors")
 def test_many_small_tensors_get_words_and_a_bound_as_the_step_must_change():
     loader = DataLoader(zoo.Made(lambda index: {"ids": [index] * 100}, 4000), 16, num_workers=1)

@@ -90,7 +90,7 @@ def test_a_planted_bottleneck_is_named(stage, data, options):
 def test_workers_that_draw_the_same_augmentations_and_a_few_slow_samples():
     data = zoo.OwnGenerator()
     data.length, data.make = 200, lambda index: Pause(0.05 * (index in (17, 130)))(index)
-    found = diagnose(data, batch_size=4, num_workers=2, shuffle=True)  # so that no trend can hide them
+    found = diagnose(data, batch_size=4, num_workers=2)
     assert "`dataset.rng`" in finding(found, "same_augmentations")
     named = finding(found, "slow_samples").rpartition(": ")[2].rstrip(".").split(", ")
     assert {"17", "130"} <= set(named)  # on a busy machine another may be slow twice
