@@ -76,10 +76,6 @@ class Tuning:
                 run = TuningRun(study, rehearsal, self._choices, self._free, on_progress, self._budget_s)
                 run.run()
             run.report_progress()
-            return Advice(
-                conclude(run),
-                self._plan.workload,
-                self._names,
-                study.frame(run.trials),
-                self._plan.loop_share,
-            )
+            conclusion, results = conclude(run), study.frame(run.trials)
+            run.contest = None  # it calls the run back, and that cycle would keep the user's dataset alive
+            return Advice(conclusion, self._plan.workload, self._names, results, self._plan.loop_share)

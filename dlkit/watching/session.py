@@ -64,6 +64,9 @@ class Session:
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, ({}, self.ranked(), self.whole().spans)
 
+    def __del__(self) -> None:
+        self.records.clear()  # each holds this list, and that cycle would keep the user's datasets alive
+
     def clock(self) -> Clock:
         thread = threading.get_ident()
         return self._clocks.get(thread) or self._clocks.setdefault(thread, Clock(self._began))

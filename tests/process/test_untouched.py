@@ -134,14 +134,16 @@ def watched(loader):
     ],
     ids=["sweep", "tune", "diagnose", "compare", "benchmark", "watch"],
 )
-def test_a_loader_that_the_user_drops_ends_at_once(call):
+def test_a_loader_that_the_user_drops_ends_at_once_and_its_data_goes_with_the_answer(call):
     """torch takes 5 s for each persistent worker to end a loader that is left to the garbage collector."""
-    loader = DataLoader(range(64), 8)
+    loader = DataLoader(torch.arange(64), 8)
     gc.disable()
     try:
-        answer, left = call(loader), weakref.ref(loader)
+        answer, left, data = call(loader), weakref.ref(loader), weakref.ref(loader.dataset)
         del loader
         assert left() is None, answer
+        del answer
+        assert data() is None
     finally:
         gc.enable()
 
