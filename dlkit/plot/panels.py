@@ -23,7 +23,8 @@ from dlkit.plot.traces import (
     value_of,
 )
 from dlkit.results.columns import SETTING
-from dlkit.results.groups import Group, Record, describe
+from dlkit.results.groups import Group, describe
+from dlkit.results.records import ResultRecord
 
 _TITLES = {"batch_size": "Batch size", "num_workers": "Workers"}
 _all_but_pinning = itemgetter(*(name for name in SETTING if name != "pin_memory"))
@@ -83,7 +84,7 @@ def overlaid(groups: Sequence[Group], metric: Metric, x: str) -> Subplot:
 
 def by_pinning(group: Group, metric: Metric) -> Subplot:
     """A line for each pair of settings that differ in pinning alone."""
-    twins: dict[tuple[Any, ...], dict[bool, Record]] = {}
+    twins: dict[tuple[Any, ...], dict[bool, ResultRecord]] = {}
     for record in group.records:
         twins.setdefault(_all_but_pinning(record), {})[record["pin_memory"]] = record
     tried = [(twin[False], twin[True]) for twin in twins.values() if len(twin) == 2]
@@ -149,7 +150,7 @@ def as_heatmap(group: Group, metric: Metric) -> Subplot:
     return panel
 
 
-def _lines(group: Group, records: list[Record], metric: Metric, x: str, hue: str) -> Subplot:
+def _lines(group: Group, records: list[ResultRecord], metric: Metric, x: str, hue: str) -> Subplot:
     """A line for each value of `hue`, through the fastest setting at each `x`."""
     fastest = _fastest(records, metric, x, hue)
     places, hues = _values(records, x), _values(records, hue)
@@ -170,16 +171,16 @@ def _lines(group: Group, records: list[Record], metric: Metric, x: str, hue: str
     return panel
 
 
-def _fastest(records: list[Record], metric: Metric, *names: str) -> dict[Any, Record]:
+def _fastest(records: list[ResultRecord], metric: Metric, *names: str) -> dict[Any, ResultRecord]:
     """The setting that stands for each point: the fastest sound one, or else any."""
-    chosen: dict[Any, Record] = {}
+    chosen: dict[Any, ResultRecord] = {}
     point_of = itemgetter(*names)
     for record in sorted(records, key=lambda record: not is_sound(record, metric)):
         chosen.setdefault(point_of(record), record)
     return chosen
 
 
-def _cell(record: Record | None, metric: Metric, columns: int) -> str:
+def _cell(record: ResultRecord | None, metric: Metric, columns: int) -> str:
     value = value_of(record, metric)
     if record is None or value is None:
         return ""
@@ -201,11 +202,11 @@ def _why_no_pairs(group: Group) -> str:
     return f"only pin_memory={first['pin_memory']} was measured; sweep pin_memory=[False, True]"
 
 
-def _top(records: list[Record], metric: Metric) -> float:
+def _top(records: list[ResultRecord], metric: Metric) -> float:
     return float(max(record[f"{metric.column}_high"] or 0 for record in records) * metric.factor)
 
 
-def _values(records: Iterable[Record], name: str) -> list[Any]:
+def _values(records: Iterable[ResultRecord], name: str) -> list[Any]:
     return sorted({record[name] for record in records}, key=lambda value: -1 if value is None else value)
 
 
@@ -217,11 +218,11 @@ def _label(value: int | None) -> str:
     return "none" if value is None else str(value)
 
 
-def _title(records: Sequence[Record], name: str) -> str:
+def _title(records: Sequence[ResultRecord], name: str) -> str:
     return f"{_TITLES[name]} per rank" if any(record["ranks"] > 1 for record in records) else _TITLES[name]
 
 
-def _axis(records: Sequence[Record], name: str) -> dict[str, Any]:
+def _axis(records: Sequence[ResultRecord], name: str) -> dict[str, Any]:
     title, values = {"title": {"text": _title(records, name)}}, _values(records, name)
     if name == "batch_size":
         return {**title, "type": "log", **_ticks(values[:: -(-len(values) // _MOST_TICKS)])}

@@ -9,7 +9,8 @@ from dlkit.common.words import number
 from dlkit.plot import theme
 from dlkit.plot.metrics import Metric
 from dlkit.results.columns import SETTING
-from dlkit.results.groups import Group, Record, describe
+from dlkit.results.groups import Group, describe
+from dlkit.results.records import ResultRecord
 
 Trace = dict[str, Any]
 
@@ -34,7 +35,7 @@ MARKS: dict[str, tuple[dict[str, Any], str]] = {
 RANKED = ("best", "tied")  # the marks of settings that worked
 
 
-def line(points: Sequence[Record | None], metric: Metric, x: str, name: str, color: str) -> Trace:
+def line(points: Sequence[ResultRecord | None], metric: Metric, x: str, name: str, color: str) -> Trace:
     """A line with gaps at None and at settings that did not work."""
     trace: Trace = {
         "type": "scatter",
@@ -56,9 +57,9 @@ def line(points: Sequence[Record | None], metric: Metric, x: str, name: str, col
     return trace
 
 
-def marks(group: Group, records: list[Record], metric: Metric, x: str) -> list[Trace]:
+def marks(group: Group, records: list[ResultRecord], metric: Metric, x: str) -> list[Trace]:
     """The star, and the settings that did not work: at their figure if they have one, or on the axis."""
-    spots: dict[str, dict[tuple[Any, float], list[Record]]] = {}
+    spots: dict[str, dict[tuple[Any, float], list[ResultRecord]]] = {}
     for record in records:
         if (name := mark_of(record)) and (name not in RANKED or is_sound(record, metric)):
             value = record[metric.column] if name in (*RANKED, "wrong data") else None
@@ -90,13 +91,13 @@ def markers(name: str, marker: dict[str, Any], x: list[Any], y: list[Any], hover
     }
 
 
-def mark_of(record: Record) -> str | None:
+def mark_of(record: ResultRecord) -> str | None:
     if record["tied"]:
         return "best" if record["recommended"] else "tied"
     return {"ok": None, "wrong_data": "wrong data", "skipped": "skipped"}.get(record["status"], "failed")
 
 
-def hover(record: Record, metric: Metric) -> str:
+def hover(record: ResultRecord, metric: Metric) -> str:
     lines = []
     if record["status"] != "ok":
         lines.append(f"<b>{record['status']}</b>")
@@ -114,7 +115,7 @@ def _details(setting: tuple[Any, ...], note: str | None) -> str:
     return "<br>".join([*lines, f"<i>{theme.text(note, lines=8)}</i>"] if note else lines)
 
 
-def _hover_many(group: Group, records: list[Record], metric: Metric) -> str:
+def _hover_many(group: Group, records: list[ResultRecord], metric: Metric) -> str:
     if len(records) == 1:
         return hover(records[0], metric)
     lines = [
@@ -127,13 +128,13 @@ def _hover_many(group: Group, records: list[Record], metric: Metric) -> str:
     return "<br>".join(lines)
 
 
-def is_sound(record: Record, metric: Metric) -> bool:
+def is_sound(record: ResultRecord, metric: Metric) -> bool:
     return bool(record["status"] == "ok" and record[metric.column] is not None)
 
 
-def _x(record: Record, name: str) -> Any:
+def _x(record: ResultRecord, name: str) -> Any:
     return PINNING[record[name]] if name == "pin_memory" else record[name]
 
 
-def value_of(record: Record | None, metric: Metric) -> float | None:
+def value_of(record: ResultRecord | None, metric: Metric) -> float | None:
     return record[metric.column] * metric.factor if record and is_sound(record, metric) else None

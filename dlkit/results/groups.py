@@ -1,20 +1,17 @@
 """A summary split by the conditions it was measured under, as plain values and words for charts and pages."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
-from typing import Any
 
 import pandas as pd
 
 from dlkit.common.setting import OPTIONS, Setting
 from dlkit.common.words import number, plural
 from dlkit.results.columns import CONTEXT, SETTING
+from dlkit.results.records import ResultRecord
 from dlkit.results.runs import Speed, Speeds, differ
 from dlkit.results.summary import collapse
-
-# One row of a summary, with None for whatever is missing.
-Record = Mapping[str, Any]
 
 _CONDITIONS = (*CONTEXT, "run")
 _UNMENTIONED = (("device", "cpu"), ("step", "none"), ("ranks", 1), ("run", None))
@@ -27,7 +24,7 @@ APART = "Runs that differ at the same settings by more than noise are kept apart
 class Group:
     """The settings measured for one dataset, machine, device, step and pool of runs, best first."""
 
-    records: list[Record]
+    records: list[ResultRecord]
     # What tells this group from the others; empty when it is alone.
     name: str
     # What all the groups have in common.
@@ -41,15 +38,15 @@ class Group:
         return bool(self.records[0]["best"])
 
     @property
-    def measured(self) -> list[Record]:
+    def measured(self) -> list[ResultRecord]:
         return [r for r in self.records if r["status"] == "ok" and r["samples_per_s"]]
 
     @property
-    def recommended(self) -> list[Record]:
+    def recommended(self) -> list[ResultRecord]:
         """None, one, or one with shuffling and then one without."""
         return sorted((r for r in self.records if r["recommended"]), key=lambda r: not r["shuffle"])
 
-    def tied_with(self, record: Record) -> list[Record]:
+    def tied_with(self, record: ResultRecord) -> list[ResultRecord]:
         """The settings that cannot be told from the fastest of those that shuffle as this one does."""
         return [r for r in self.records if r["tied"] and r["shuffle"] == record["shuffle"]]
 
@@ -58,7 +55,7 @@ class Group:
         """The setting columns that name one of these settings."""
         return [name for name in SETTING if name in ("batch_size", "num_workers", *self.varied)]
 
-    def starring(self, star: Record | None) -> "Group":
+    def starring(self, star: ResultRecord | None) -> "Group":
         """Recommend this one of the records, and no other."""
         return replace(
             self, records=[{**r, "recommended": r is star, "tied": r is star} for r in self.records]
@@ -67,16 +64,11 @@ class Group:
 
 def split(results: pd.DataFrame, metric: str = "samples_per_s") -> list[Group]:
     """Summarize results and split them into groups that may not be pooled."""
-    summary = collapse(results, metric)
-    names = list(summary.columns)
-    members: dict[tuple[Any, ...], list[Record]] = {}
-    for values in summary.astype(object).where(summary.notna(), None).to_numpy().tolist():
-        record = dict(zip(names, values, strict=True))
-        members.setdefault(tuple(record[name] for name in _CONDITIONS), []).append(record)
-    differing = [name for name in _CONDITIONS if summary[name].nunique(dropna=False) > 1]
+    members = collapse(results, metric)
+    differing = [name for name in _CONDITIONS if len({records[0][name] for records in members}) > 1]
     return [
         Group(
-            records,
+            list(records),
             name=" · ".join(filter(None, (_condition(records[0], name) for name in differing))),
             shared=" · ".join(
                 _condition(records[0], name)
@@ -85,20 +77,20 @@ def split(results: pd.DataFrame, metric: str = "samples_per_s") -> list[Group]:
             ),
             varied=[name for name in SETTING if _varies(records, name)],
         )
-        for records in members.values()
+        for records in members
     ]
 
 
-def setting_of(record: Record) -> Setting:
+def setting_of(record: ResultRecord) -> Setting:
     return Setting(**{name: record[name] for name in OPTIONS})
 
 
-def describe(record: Record, names: Iterable[str]) -> str:
+def describe(record: ResultRecord, names: Iterable[str]) -> str:
     """Part of a setting as keywords: `batch_size=64, num_workers=2`."""
     return ", ".join(f"{name}={record[name]}" for name in names if record[name] is not None)
 
 
-def _condition(record: Record, name: str) -> str:
+def _condition(record: ResultRecord, name: str) -> str:
     if name == "device":
         return f"on {record[name]}"
     if name == "ranks":
@@ -110,7 +102,7 @@ def _condition(record: Record, name: str) -> str:
     return str(record[name])
 
 
-def _varies(records: list[Record], name: str) -> bool:
+def _varies(records: Sequence[ResultRecord], name: str) -> bool:
     return len({r[name] for r in records if r["num_workers"] or not OPTIONS[name].needs_workers}) > 1
 
 

@@ -1,14 +1,16 @@
 """Which runs of one dataset may be pooled, and which differ by more than noise."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from dlkit.results.columns import CONTEXT, SETTING, blames_data, to_frame
-from dlkit.results.ties import setting_errors
+from dlkit.common.notes import BAD_DATA_MARK
+from dlkit.results.columns import CONTEXT, SETTING, to_frame
+from dlkit.results.records import ResultRecord, any_noted, grouped, known, median
+from dlkit.results.ties import setting_error
 
 RUN_SPREAD = 0.04  # how far a machine's speed moves from one run to the next
 REACH = 3  # standard errors
@@ -76,31 +78,23 @@ def differ(one: Speeds, other: Speeds) -> bool:
     return bool(overall or np.mean(abs(gaps) > REACH * np.hypot(RUN_SPREAD, errors)) >= CHANGED_SHARE)
 
 
-def runs_kept_apart(trials: pd.DataFrame) -> "pd.Series[str]":
-    """Name each trial's pool of runs by the first of them. It is missing where all the runs agree."""
-    names = pd.Series(pd.NA, index=trials.index, dtype="string")
-    several = trials.groupby(list(CONTEXT), dropna=False)["run"].transform("nunique") > 1
-    for _, rows in trials[several].fillna({"run": ""}).groupby(list(CONTEXT), dropna=False):
-        pools = _pools({run: {} for run in sorted(set(rows["run"]))} | _speeds(rows))
-        if len(set(pools.values())) > 1:
-            names[rows.index] = rows["run"].map(pools)
-    return names
+def pools_of_runs(trials: Sequence[ResultRecord]) -> dict[str, str]:
+    """Name the pool of each run in one context by the first run in it. It is empty if all the runs agree."""
+    if len(set(known(trials, "run"))) < 2:
+        return {}
+    runs = {run or "": own for (run,), own in grouped(trials, "run").items()}
+    pools = _pools({run: _speeds(runs[run]) for run in sorted(runs)})
+    return pools if len(set(pools.values())) > 1 else {}
 
 
-def _speeds(trials: pd.DataFrame) -> dict[str, dict[Hashable, Speed]]:
-    rows = trials[trials["status"].isin(["ok", "error", "wrong_data"])]
-    rows = rows.assign(setting=rows.groupby(list(SETTING), dropna=False).ngroup())
-    rates = rows["samples_per_s"].where((rows["status"] == "ok") & (rows["samples_per_s"] > 0))
-    cell = rows.groupby(["run", "setting"]).ngroup()
-    cells = rows.groupby(cell)[["run", "setting"]].first()
-    errors = setting_errors(rates, rows["samples_per_s_error"], cell)
-    rate, bad_data = rates.groupby(cell).median(), blames_data(rows).groupby(cell).any()
-    found: dict[str, dict[Hashable, Speed]] = {}
-    for run, setting, speed in zip(
-        cells["run"], cells["setting"], map(Speed, rate, errors, bad_data), strict=True
-    ):
-        found.setdefault(run, {})[setting] = speed
-    return found
+def _speeds(trials: Sequence[ResultRecord]) -> Speeds:
+    telling = [trial for trial in trials if trial["status"] in ("ok", "error", "wrong_data")]
+    speeds: dict[Hashable, Speed] = {}
+    for setting, repeats in grouped(telling, *SETTING).items():
+        timed = [trial for trial in repeats if trial["status"] == "ok" and (trial["samples_per_s"] or 0) > 0]
+        rate, error = median(known(timed, "samples_per_s")), setting_error(timed)
+        speeds[setting] = Speed(rate or math.nan, error or 0.0, any_noted(repeats, BAD_DATA_MARK))
+    return speeds
 
 
 def _pools(runs: Mapping[str, Speeds]) -> dict[str, str]:

@@ -1,12 +1,15 @@
 """One row per setting, and which of them is best."""
 
-import numpy as np
+from collections.abc import Sequence
+from typing import Any
+
 import pandas as pd
 
-from dlkit.common.notes import UNSTACKABLE_MARK
-from dlkit.results.columns import CONTEXT, DTYPES, MEASURES, SETTING, blames_data, checked
-from dlkit.results.runs import distinct, runs_kept_apart
-from dlkit.results.ties import mark_ties, setting_errors
+from dlkit.common.notes import BAD_DATA_MARK, UNSTACKABLE_MARK
+from dlkit.results.columns import CONTEXT, DTYPES, MEASURES, SETTING, checked
+from dlkit.results.records import ResultRecord, any_noted, grouped, known, median, records_of
+from dlkit.results.runs import distinct, pools_of_runs
+from dlkit.results.ties import cheapest, setting_error, tied_for_fastest
 
 # A setting takes the first of these that any of its repeats had.
 _WORST_FIRST = ("wrong_data", "crashed", "timeout", "error", "ok", "skipped")
@@ -14,6 +17,18 @@ _WORST_FIRST = ("wrong_data", "crashed", "timeout", "error", "ok", "skipped")
 _ALONE = "Runs only because a batch of one needs no stacking; pass a collate_fn and measure again."
 _UNREACHED = "Ended before it reached the data that fails other settings, so it is not recommended."
 _APART = "Kept apart, as another run differs at the same settings by more than noise. "
+
+_COLUMNS = {
+    **{name: DTYPES[name] for name in (*CONTEXT, *SETTING, "status") if name != "ranks"},
+    "best": "bool",
+    "repeats": "int64",
+    **dict.fromkeys(("samples_per_s", "samples_per_s_low", "samples_per_s_high", "spread"), "float64"),
+    **dict.fromkeys(MEASURES, "float64"),
+    "note": "string",
+    "tied": "bool",
+    "recommended": "bool",
+    "ranks": "int64",
+}
 
 
 def summarize(results: pd.DataFrame) -> pd.DataFrame:
@@ -25,53 +40,73 @@ def summarize(results: pd.DataFrame) -> pd.DataFrame:
     cannot be told from the fastest, and `recommended` the cheapest of them.
     Runs that differ by more than noise are kept apart, with the `run` added to their `dataset`.
     """
-    summary = collapse(results, "samples_per_s").drop(columns=["error", "runs"])
-    run, summary["ranks"] = summary.pop("run"), summary.pop("ranks")
-    summary["dataset"] = summary["dataset"].where(run.isna(), summary["dataset"] + " (run " + run + ")")
-    summary["note"] = summary["note"].where(run.isna(), (_APART + summary["note"]).str.strip())
-    return summary
+    records = [record for ranked in collapse(results, "samples_per_s") for record in ranked]
+    for record in records:
+        if record["run"] is not None:
+            record["dataset"] = f"{record['dataset']} (run {record['run']})"
+            record["note"] = (_APART + record["note"]).strip()
+    return pd.DataFrame(records, columns=list(_COLUMNS)).astype(_COLUMNS)
 
 
-def collapse(results: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """`summarize`, with the range and spread taken over `metric`, and with `run`, `runs` and `error`."""
-    keys = [*CONTEXT, "run", *SETTING]
-    trials = distinct(checked(results)[list(DTYPES)])
-    trials["runs"], trials["run"] = trials["run"], runs_kept_apart(trials)
-    trials["runs"] = trials.groupby([*CONTEXT, "run"], dropna=False)["runs"].transform("nunique")
-    setting = trials.groupby(keys, dropna=False, sort=False).ngroup()
-    figures = trials[list(MEASURES)].where(trials["status"].isin(["ok", "wrong_data"]), axis=0)
-    repeats = figures.groupby(setting)
+def collapse(results: pd.DataFrame, metric: str) -> list[list[dict[str, Any]]]:
+    """Return the records of `summarize`, in one list for each context and pool of runs.
 
-    # Each setting is represented by the trial with the worst status, preferring one that has a note.
-    notes = trials["note"].fillna("")
-    severity = trials["status"].map(_WORST_FIRST.index).astype(int) * 2 + (notes == "").astype(int)
-    chosen = severity.groupby(setting).idxmin().to_numpy(dtype=int)
-    summary = trials.loc[chosen, [*keys, "status"]].reset_index(drop=True)
-    summary["repeats"] = repeats["samples_per_s"].count()
-    for name in MEASURES:
-        summary[name] = repeats[name].median()
-        if name == metric:
-            low, high = repeats[name].min(), repeats[name].max()
-            summary[f"{name}_low"], summary[f"{name}_high"] = low, high
-            summary["spread"] = ((high - low) / summary[name]).where(summary["repeats"] > 1)
-    summary["note"] = notes.loc[chosen].reset_index(drop=True)
+    The range and spread are taken over `metric`. Each record also has `run`, `runs` and `error`.
+    """
+    trials = records_of(distinct(checked(results)))
+    for alike in grouped(trials, *CONTEXT).values():
+        pools = pools_of_runs(alike)
+        for trial in alike:
+            trial["pool"] = pools.get(trial["run"] or "")
+    return [_ranked(pooled, metric) for pooled in grouped(trials, *CONTEXT, "pool").values()]
 
-    context = summary.groupby([*CONTEXT, "run"], dropna=False, sort=False).ngroup()
-    unstackable = (trials["status"] == "error") & notes.str.contains(UNSTACKABLE_MARK, regex=False)
-    sound = (summary["status"] == "ok").astype(bool) & summary["samples_per_s"].notna()
-    alone = sound & summary["batch_size"].isin([1]) & context.isin(context[setting[unstackable]])
-    unreached = sound & context.isin(context[setting[blames_data(trials)]])
-    summary.loc[unreached, "note"] = _UNREACHED
-    summary.loc[alone, "note"] = _ALONE
 
-    tier = np.select([alone | unreached, sound, summary["status"].isin(["skipped"])], [3, 0, 2], default=1)
-    order = np.lexsort((-summary["samples_per_s"].fillna(0), tier, context))
-    best = ~context.iloc[order].duplicated().to_numpy() & (tier[order] == 0)
-    summary["error"] = errors = setting_errors(
-        figures["samples_per_s"], trials["samples_per_s_error"], setting
-    )
-    summary["runs"] = trials.loc[chosen, "runs"].to_numpy()
-    summary["tied"], summary["recommended"] = mark_ties(summary[tier == 0], errors, context)
-    ranked: pd.DataFrame = summary.iloc[order].reset_index(drop=True)
-    ranked.insert(len(keys) + 1, "best", best)
+def _ranked(trials: Sequence[ResultRecord], metric: str) -> list[dict[str, Any]]:
+    """Summarize trials that may be pooled. Last come settings that worked only by avoiding a fault."""
+    run = {"run": trials[0]["pool"], "runs": len(set(known(trials, "run")))}
+    records = [_summary_of(repeats, metric) | run for repeats in grouped(trials, *SETTING).values()]
+    cannot_stack = any_noted((trial for trial in trials if trial["status"] == "error"), UNSTACKABLE_MARK)
+    has_bad_data = any_noted(trials, BAD_DATA_MARK)
+
+    sound, failed, skipped, got_by = [], [], [], []
+    for record in records:
+        if record["status"] == "skipped":
+            skipped.append(record)
+        elif record["status"] != "ok" or record["samples_per_s"] is None:
+            failed.append(record)
+        elif cannot_stack and record["batch_size"] == 1:
+            got_by.append(record | {"note": _ALONE})
+        elif has_bad_data:
+            got_by.append(record | {"note": _UNREACHED})
+        else:
+            sound.append(record)
+
+    for rivals in grouped(sound, "shuffle").values():
+        tied = tied_for_fastest(rivals)
+        for record in tied:
+            record["tied"] = True
+        cheapest(tied)["recommended"] = True
+    tiers = (sound, failed, skipped, got_by)
+    ranked = [each for tier in tiers for each in sorted(tier, key=lambda r: -(r["samples_per_s"] or 0))]
+    ranked[0]["best"] = bool(sound)
     return ranked
+
+
+def _summary_of(repeats: Sequence[ResultRecord], metric: str) -> dict[str, Any]:
+    """One setting is represented by its trial with the worst status, preferring one that has a note."""
+    worst = min(repeats, key=lambda trial: (_WORST_FIRST.index(trial["status"]), not trial["note"]))
+    measured = [trial for trial in repeats if trial["status"] in ("ok", "wrong_data")]
+    timed = [trial for trial in measured if trial["samples_per_s"] is not None]
+    medians = {name: median(known(measured, name)) for name in MEASURES}
+    values, middle = known(measured, metric), medians[metric]
+    return {
+        **{name: worst[name] for name in (*CONTEXT, *SETTING, "status")},
+        **medians,
+        **dict.fromkeys(("best", "tied", "recommended"), False),
+        "note": worst["note"] or "",
+        "repeats": len(timed),
+        "error": setting_error(timed),
+        f"{metric}_low": min(values, default=None),
+        f"{metric}_high": max(values, default=None),
+        "spread": (max(values) - min(values)) / middle if middle and len(timed) > 1 else None,
+    }

@@ -15,7 +15,8 @@ from dlkit.rehearsal.judging import Objection
 from dlkit.rehearsal.names import Change, Names
 from dlkit.rehearsal.rehearsal import Offer, Rehearsal
 from dlkit.results.columns import CONTEXT
-from dlkit.results.groups import Group, Record, setting_of, split
+from dlkit.results.groups import Group, setting_of, split
+from dlkit.results.records import ResultRecord
 from dlkit.results.runs import without
 from dlkit.study.plan import Plan
 from dlkit.study.study import open_study
@@ -70,7 +71,7 @@ class Adviser:
         given = {**arguments, "budget_s": arguments.get("budget_s") or budget_s, "max_batches": None}
         return Tuning(data, self.names[arguments["label"]], **given).run(stop, on_progress)
 
-    def with_code(self, card: Card, record: Record) -> Card:
+    def with_code(self, card: Card, record: ResultRecord) -> Card:
         """Put the code that passed the rehearsal on a setting's card, or say why there is none."""
         setting = setting_of(record)
         offer = self.offers.get((record["dataset"], setting))
@@ -127,7 +128,7 @@ def _place_of(advice: Advice, groups: Sequence[Group]) -> int | None:
     return places[-1] if places else None
 
 
-def _having(group: Group, options: Mapping[str, Any]) -> Record | None:
+def _having(group: Group, options: Mapping[str, Any]) -> ResultRecord | None:
     """Find a setting that may win. Pinning that the machine could not measure makes no difference."""
     names = [name for name in AXES if name != "pin_memory" or name in group.varied]
     alike = (each for each in group.measured if all(each[name] == options[name] for name in names))

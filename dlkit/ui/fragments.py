@@ -8,12 +8,13 @@ from dlkit.common.notes import BAD_DATA_MARK, NON_BLOCKING, per_rank
 from dlkit.common.setting import AXES, OPTIONS
 from dlkit.common.words import number, plural
 from dlkit.plot.metrics import METRICS
-from dlkit.results.groups import Group, Record, describe, ratio_sentences, setting_of
+from dlkit.results.groups import Group, describe, ratio_sentences, setting_of
+from dlkit.results.records import ResultRecord, grouped
 
 _MOST_SETTINGS_NAMED = 3
 
 
-def best_settings(groups: Sequence[Group], amend: Callable[[Card, Record], Card] | None = None) -> str:
+def best_settings(groups: Sequence[Group], amend: Callable[[Card, ResultRecord], Card] | None = None) -> str:
     """A card for each recommended setting, which `amend` may add to."""
     cards = []
     for group in groups:
@@ -40,10 +41,8 @@ def notes(groups: Sequence[Group], *, failures: bool) -> str:
     """Each distinct note once, of the settings that failed or of those that did not; empty if none."""
     parts = []
     for group in groups:
-        alike: dict[tuple[str, str], list[Record]] = {}
-        for record in group.records:
-            if (record["status"] != "ok") == failures and (failures or record["note"]):
-                alike.setdefault((record["status"], record["note"]), []).append(record)
+        noted = [r for r in group.records if (r["status"] != "ok") == failures and (failures or r["note"])]
+        alike = grouped(noted, "status", "note")
         if alike:
             parts.append(label(group.name))
         for (status, note), records in alike.items():
@@ -58,7 +57,7 @@ def _no_card(group: Group) -> Card:
     return Card(label=group.name, headline="No setting can be recommended", sentences=[why])
 
 
-def _card(group: Group, chosen: Record) -> Card:
+def _card(group: Group, chosen: ResultRecord) -> Card:
     setting, caveats = setting_of(chosen), [chosen["note"]]
     if chosen["ranks"] > 1:
         workers = plural(setting.num_workers, "worker")
@@ -86,7 +85,7 @@ def _card(group: Group, chosen: Record) -> Card:
     )
 
 
-def _standing(group: Group, chosen: Record) -> str:
+def _standing(group: Group, chosen: ResultRecord) -> str:
     rivals = [record for record in group.measured if record["shuffle"] == chosen["shuffle"]]
     if len(rivals) == 1:
         return "The only setting measured."
@@ -125,7 +124,7 @@ def _status(status: str) -> Cell:
     return Cell(status, "" if status in ("ok", "skipped") else "bad")
 
 
-def _some(group: Group, records: Sequence[Record]) -> str:
+def _some(group: Group, records: Sequence[ResultRecord]) -> str:
     if len(records) == len(group.records) > 1:
         return f"at all {len(records):,} settings"
     named = [describe(record, group.naming_columns) for record in records[:_MOST_SETTINGS_NAMED]]
