@@ -26,7 +26,7 @@ from dlkit.lines.calls import CallPath, Follower, Hotspot
 from dlkit.lines.cuts import Observed, chosen, is_shared
 from dlkit.lines.doubts import Inspector
 from dlkit.lines.listing import Line, Row, rows_of
-from dlkit.lines.probing import CodeProbe, Making, Run, described, is_key
+from dlkit.lines.probing import CodeProbe, Making, Run, described, is_key, total_s
 from dlkit.lines.sources import Sources, statements_in
 from dlkit.lines.varying import mark_variation
 from dlkit.process import faults
@@ -180,13 +180,13 @@ class _Examination:
             for seed in range(2):
                 with pinned(self._watch.found, 2 * number + seed), self._watch:
                     self._make(Making(number, seed), partial(self._reader.fetch, [key]))
-        slow_s = SLOW_STATEMENT * sum(run.seconds for run in self._wholes)
+        slow_s = SLOW_STATEMENT * total_s(self._wholes)
         inner = {
             row.statement
             for row in self._rows
             if row.statement and not row.groups and len(list(statements_in([row.statement]))) == 1
         }
-        slow = {each for each in inner if sum(run.seconds for run in self._probe.runs[each]) > slow_s}
+        slow = {each for each in inner if total_s(self._probe.runs[each]) > slow_s}
         for key in within(SKIM_S, keys):
             self._probe.skim(partial(self._reader.fetch, [key]), slow)
         return keys[: len(self._samples)]

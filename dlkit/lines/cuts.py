@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from statistics import fmean
 from typing import Any
 
 from dlkit.caching.reads import steps_of, value_named
@@ -14,7 +13,7 @@ from dlkit.caching.rewritten import identity_of, users_of
 from dlkit.caching.store import HEAD_BYTES, MAPPED_BYTES
 from dlkit.lines.doubts import Inspector
 from dlkit.lines.effects import Reach, Scope
-from dlkit.lines.probing import CodeProbe, Run, Value
+from dlkit.lines.probing import CodeProbe, Run, Value, total_s
 from dlkit.lines.sources import Source, nodes_in
 from dlkit.lines.spans import CodeSpan, Tail, blocks_in, can_be_split, tails_of, with_variables
 
@@ -85,7 +84,7 @@ class Observed:
 
     @property
     def sample_s(self) -> float:
-        return fmean(run.seconds for run in self.wholes)
+        return total_s(self.wholes) / len(self.wholes)
 
     def whole(self) -> Cut | None:
         outcomes = [(run.reading.sample, [run.result or Value(None)]) for run in self.wholes]
@@ -108,11 +107,11 @@ class Observed:
                 if len(runs[statement]) != len(runs[block[start]]) or statement in self.probe.too_frequent:
                     break
                 for tail in self._tails(statement):
-                    if seconds + sum(run.seconds for run in self._runs_of(tail)) >= least_s:
+                    if seconds + total_s(self._runs_of(tail)) >= least_s:
                         yield CodeSpan(source, block, start, stop, tail)
                 if not _is_quiet(runs[statement]):
                     break
-                if (seconds := seconds + sum(run.seconds for run in runs[statement])) >= least_s:
+                if (seconds := seconds + total_s(runs[statement])) >= least_s:
                     yield CodeSpan(source, block, start, stop + 1)
 
     def _tails(self, statement: ast.stmt) -> Iterator[Tail]:
@@ -256,8 +255,8 @@ class Observed:
             return None
         entry_bytes = HEAD_BYTES + sum(each.bytes for each in values) / len(outcomes)
         speed = MAPPED_BYTES_PER_S if entry_bytes >= MAPPED_BYTES else COPIED_BYTES_PER_S
-        hits_s = len(outcomes) * (HIT_S + entry_bytes / speed) + sum(each.seconds for each in values)
-        saved_s = (sum(run.seconds for run in runs) - hits_s) / len(self.wholes)
+        hits_s = len(outcomes) * (HIT_S + entry_bytes / speed) + total_s(values)
+        saved_s = (total_s(runs) - hits_s) / len(self.wholes)
         return Cut(span, runs, reach, saved_s, entry_bytes, entries, chains)
 
 

@@ -4,7 +4,7 @@ import ast
 import copy
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -70,6 +70,12 @@ class Run:
     @property
     def seconds(self) -> float:
         return self.end - self.start
+
+
+def total_s(timed: Iterable[Run | Value]) -> float:
+    """Add up times. Each sample is made twice, so what the longest has over the next was a stall."""
+    seconds = sorted(each.seconds for each in timed)
+    return sum(seconds[:-1]) + max(seconds[:-1] or seconds, default=0.0)
 
 
 class _Begun(NamedTuple):

@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import itertools
+import math
 import random
 import subprocess
 import sys
@@ -75,12 +76,19 @@ class Data(torch.utils.data.Dataset):
 NUMBERS = itertools.count()
 
 
+def count_slow_calls_as_time(monkeypatch, stall_at=math.inf):
+    ticks = itertools.count()
+
+    def now():
+        tick = next(ticks)
+        return 0.002 * len(tally.NOTED) + 1e-7 * tick + (0.2 if tick > stall_at else 0)
+
+    monkeypatch.setattr("dlkit.lines.probing.time", SimpleNamespace(perf_counter=now))
+
+
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch):
-    """The probe's clock counts the slow calls, as one stall in so few reads would pass for work."""
-    ticks = itertools.count()
-    clock = SimpleNamespace(perf_counter=lambda: 0.002 * len(tally.NOTED) + 1e-7 * next(ticks))
-    monkeypatch.setattr("dlkit.lines.probing.time", clock)
+    count_slow_calls_as_time(monkeypatch)
     for name in ("FOLLOW_S", "VARYING_S", "SKIM_S"):
         monkeypatch.setattr(examining, name, 0.04)
 
@@ -325,3 +333,11 @@ def test_a_loader_that_is_dropped_gives_its_room_back(tmp_path):
     assert budget.used > before
     del faster
     assert budget.used <= before
+
+
+@pytest.mark.parametrize("stall_at", range(1, 140, 28))
+def test_one_stall_of_the_machine_loses_no_cut(stall_at, tmp_path, monkeypatch):
+    count_slow_calls_as_time(monkeypatch, stall_at)
+    file = written(tmp_path, CACHED["before a draw"])
+    found, _ = examined(imported(file).Data(), file)
+    assert "@dlkit.cached" in found.repeats.patch
