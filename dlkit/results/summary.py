@@ -18,7 +18,7 @@ _ALONE = "Runs only because a batch of one needs no stacking; pass a collate_fn 
 _UNREACHED = "Ended before it reached the data that fails other settings, so it is not recommended."
 _APART = "Kept apart, as another run differs at the same settings by more than noise. "
 
-_COLUMNS = {
+_SUMMARY_DTYPES = {
     **{name: DTYPES[name] for name in (*CONTEXT, *SETTING, "status") if name != "ranks"},
     "best": "bool",
     "repeats": "int64",
@@ -45,7 +45,7 @@ def summarize(results: pd.DataFrame) -> pd.DataFrame:
         if record["run"] is not None:
             record["dataset"] = f"{record['dataset']} (run {record['run']})"
             record["note"] = (_APART + record["note"]).strip()
-    return pd.DataFrame(records, columns=list(_COLUMNS)).astype(_COLUMNS)
+    return pd.DataFrame(records, columns=list(_SUMMARY_DTYPES)).astype(_SUMMARY_DTYPES)
 
 
 def collapse(results: pd.DataFrame, metric: str) -> list[list[dict[str, Any]]]:
