@@ -133,7 +133,8 @@ def supervise(children: Sequence[Child], scratch: Scratch, rules: Rules) -> Outc
     tell(0)
     trees, beats = [child.tree for child in children], [Heartbeat()] * len(children)
     reserve, meter = Reserve(), Meter(trees) if rules.metered else None
-    moved_at = active_at = scan_at = time.monotonic()
+    moved_at = active_at = time.monotonic()
+    scan_at = moved_at + BETWEEN_SCANS_S
     moved_cpu_s = cpu_s = 0.0
     steady = False
     while True:
