@@ -1,9 +1,11 @@
 """A frame's rows as plain dicts. Results are small, so pandas would spend its time on the calls alone."""
 
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 
 # One row of the results or of their summary, with None for whatever is missing.
@@ -13,17 +15,17 @@ R = TypeVar("R", bound=ResultRecord)
 
 
 def records_of(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    rows = frame.to_numpy(dtype=object)
-    rows[pd.isna(rows)] = None
     names = list(frame.columns)
+    rows = np.where(frame.isna(), np.array(None), frame.to_numpy(dtype=object))
     return [dict(zip(names, row, strict=True)) for row in rows.tolist()]
 
 
-def grouped(records: Iterable[R], *names: str) -> dict[tuple[Any, ...], list[R]]:
-    """Gather the records that are alike in these columns, in the order that they come."""
-    groups: dict[tuple[Any, ...], list[R]] = {}
+def grouped(records: Iterable[R], *names: str) -> dict[Any, list[R]]:
+    """Gather records by their value in one column, or their values in several. They keep their order."""
+    groups: dict[Any, list[R]] = {}
+    key = itemgetter(*names)
     for record in records:
-        groups.setdefault(tuple(record[name] for name in names), []).append(record)
+        groups.setdefault(key(record), []).append(record)
     return groups
 
 
@@ -32,9 +34,12 @@ def known(records: Iterable[ResultRecord], name: str) -> list[Any]:
     return [record[name] for record in records if record[name] is not None]
 
 
-def median(values: list[float]) -> float | None:
-    return statistics.median(values) if values else None
+def medians(records: Sequence[ResultRecord], *names: str) -> dict[str, Any]:
+    """Return the median of each of these columns, or None where it has no value."""
+    if len(records) == 1:  # most settings have one trial, and there may be thousands of them
+        return {name: records[0][name] for name in names}
+    return {name: statistics.median(values) if (values := known(records, name)) else None for name in names}
 
 
 def any_noted(records: Iterable[ResultRecord], mark: str) -> bool:
-    return any(mark in note for note in known(records, "note"))
+    return any(mark in (record["note"] or "") for record in records)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 
 from dlkit.common.notes import BAD_DATA_MARK
 from dlkit.results.columns import CONTEXT, SETTING, to_frame
-from dlkit.results.records import ResultRecord, any_noted, grouped, known, median
+from dlkit.results.records import ResultRecord, any_noted, grouped, known, medians
 from dlkit.results.ties import setting_error
 
 RUN_SPREAD = 0.04  # how far a machine's speed moves from one run to the next
@@ -19,7 +20,7 @@ _TRIAL = [*CONTEXT, *SETTING, "status", "samples_per_s", "total_s"]  # no two tr
 
 
 class Speed(NamedTuple):
-    """One setting in one run. The rate is NaN if the setting gave an error or wrong data."""
+    """One setting in one run. The rate is 0 if the setting gave an error or wrong data."""
 
     samples_per_s: float
     error: float
@@ -66,34 +67,40 @@ def _numbered(rows: pd.DataFrame, *names: str) -> "pd.Series[int]":
 
 def differ(one: Speeds, other: Speeds) -> bool:
     """Say whether two runs differ at their shared settings by more than noise explains."""
-    pairs = [(one[setting], other[setting]) for setting in one.keys() & other.keys()]
-    flipped = [(a, b) for a, b in pairs if math.isnan(a.samples_per_s) != math.isnan(b.samples_per_s)]
+    pairs = [(speed, other[setting]) for setting, speed in one.items() if setting in other]
+    gaps, errors, flipped = [], [], []  # `flipped` are the pairs that worked in only one run
+    for a, b in pairs:
+        if a.samples_per_s and b.samples_per_s:
+            gaps.append(math.log(a.samples_per_s / b.samples_per_s))
+            errors.append(math.hypot(a.error, b.error))
+        elif a.samples_per_s or b.samples_per_s:
+            flipped.append((a, b))
     if len(flipped) > len(pairs) / 2 or any(a.bad_data or b.bad_data for a, b in flipped):
         return True
-    gaps = np.array([math.log(a.samples_per_s / b.samples_per_s) for a, b in pairs])
-    errors = np.array([math.hypot(a.error, b.error) for a, b in pairs])[~np.isnan(gaps)]
-    if not len(gaps := gaps[~np.isnan(gaps)]):
+    if not gaps:
         return False
-    overall = abs(np.median(gaps)) > REACH * math.hypot(RUN_SPREAD, errors.mean() / math.sqrt(len(gaps)))
-    return bool(overall or np.mean(abs(gaps) > REACH * np.hypot(RUN_SPREAD, errors)) >= CHANGED_SHARE)
+    if abs(median(gaps)) > REACH * math.hypot(RUN_SPREAD, fmean(errors) / math.sqrt(len(gaps))):
+        return True
+    return bool(np.mean(np.abs(gaps) > REACH * np.hypot(RUN_SPREAD, errors)) >= CHANGED_SHARE)
 
 
 def pools_of_runs(trials: Sequence[ResultRecord]) -> dict[str, str]:
     """Name the pool of each run in one context by the first run in it. It is empty if all the runs agree."""
     if len(set(known(trials, "run"))) < 2:
         return {}
-    runs = {run or "": own for (run,), own in grouped(trials, "run").items()}
-    pools = _pools({run: _speeds(runs[run]) for run in sorted(runs)})
+    numbers = {setting: at for at, setting in enumerate(grouped(trials, *SETTING))}  # quicker to look up
+    runs = {run or "": own for run, own in grouped(trials, "run").items()}
+    pools = _pools({run: _speeds(runs[run], numbers) for run in sorted(runs)})
     return pools if len(set(pools.values())) > 1 else {}
 
 
-def _speeds(trials: Sequence[ResultRecord]) -> Speeds:
+def _speeds(trials: Sequence[ResultRecord], numbers: Mapping[Hashable, int]) -> Speeds:
     telling = [trial for trial in trials if trial["status"] in ("ok", "error", "wrong_data")]
     speeds: dict[Hashable, Speed] = {}
     for setting, repeats in grouped(telling, *SETTING).items():
         timed = [trial for trial in repeats if trial["status"] == "ok" and (trial["samples_per_s"] or 0) > 0]
-        rate, error = median(known(timed, "samples_per_s")), setting_error(timed)
-        speeds[setting] = Speed(rate or math.nan, error or 0.0, any_noted(repeats, BAD_DATA_MARK))
+        rate, error = medians(timed, "samples_per_s")["samples_per_s"], setting_error(timed)
+        speeds[numbers[setting]] = Speed(rate or 0.0, error or 0.0, any_noted(repeats, BAD_DATA_MARK))
     return speeds
 
 

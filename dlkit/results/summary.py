@@ -7,7 +7,7 @@ import pandas as pd
 
 from dlkit.common.notes import BAD_DATA_MARK, UNSTACKABLE_MARK
 from dlkit.results.columns import CONTEXT, DTYPES, MEASURES, SETTING, checked
-from dlkit.results.records import ResultRecord, any_noted, grouped, known, median, records_of
+from dlkit.results.records import ResultRecord, any_noted, grouped, known, medians, records_of
 from dlkit.results.runs import distinct, pools_of_runs
 from dlkit.results.ties import cheapest, setting_error, tied_for_fastest
 
@@ -18,6 +18,7 @@ _ALONE = "Runs only because a batch of one needs no stacking; pass a collate_fn 
 _UNREACHED = "Ended before it reached the data that fails other settings, so it is not recommended."
 _APART = "Kept apart, as another run differs at the same settings by more than noise. "
 
+_READ = [*CONTEXT, *SETTING, *MEASURES, "run", "status", "note", "samples_per_s_error"]
 _SUMMARY_DTYPES = {
     **{name: DTYPES[name] for name in (*CONTEXT, *SETTING, "status") if name != "ranks"},
     "best": "bool",
@@ -53,7 +54,7 @@ def collapse(results: pd.DataFrame, metric: str) -> list[list[dict[str, Any]]]:
 
     The range and spread are taken over `metric`. Each record also has `run`, `runs` and `error`.
     """
-    trials = records_of(distinct(checked(results)))
+    trials = records_of(distinct(checked(results))[_READ])
     for alike in grouped(trials, *CONTEXT).values():
         pools = pools_of_runs(alike)
         for trial in alike:
@@ -64,12 +65,13 @@ def collapse(results: pd.DataFrame, metric: str) -> list[list[dict[str, Any]]]:
 def _ranked(trials: Sequence[ResultRecord], metric: str) -> list[dict[str, Any]]:
     """Summarize trials that may be pooled. Last come settings that worked only by avoiding a fault."""
     run = {"run": trials[0]["pool"], "runs": len(set(known(trials, "run")))}
-    records = [_summary_of(repeats, metric) | run for repeats in grouped(trials, *SETTING).values()]
+    records = [_summary_of(repeats, metric) for repeats in grouped(trials, *SETTING).values()]
     cannot_stack = any_noted((trial for trial in trials if trial["status"] == "error"), UNSTACKABLE_MARK)
     has_bad_data = any_noted(trials, BAD_DATA_MARK)
 
     sound, failed, skipped, got_by = [], [], [], []
     for record in records:
+        record.update(run)
         if record["status"] == "skipped":
             skipped.append(record)
         elif record["status"] != "ok" or record["samples_per_s"] is None:
@@ -97,16 +99,19 @@ def _summary_of(repeats: Sequence[ResultRecord], metric: str) -> dict[str, Any]:
     worst = min(repeats, key=lambda trial: (_WORST_FIRST.index(trial["status"]), not trial["note"]))
     measured = [trial for trial in repeats if trial["status"] in ("ok", "wrong_data")]
     timed = [trial for trial in measured if trial["samples_per_s"] is not None]
-    medians = {name: median(known(measured, name)) for name in MEASURES}
-    values, middle = known(measured, metric), medians[metric]
+    figures = medians(measured, *MEASURES)
+    values, middle = known(measured, metric), figures[metric]
+    low, high = (min(values), max(values)) if values else (None, None)
     return {
-        **{name: worst[name] for name in (*CONTEXT, *SETTING, "status")},
-        **medians,
-        **dict.fromkeys(("best", "tied", "recommended"), False),
+        **worst,
+        **figures,
+        "best": False,
+        "tied": False,
+        "recommended": False,
         "note": worst["note"] or "",
         "repeats": len(timed),
         "error": setting_error(timed),
-        f"{metric}_low": min(values, default=None),
-        f"{metric}_high": max(values, default=None),
+        f"{metric}_low": low,
+        f"{metric}_high": high,
         "spread": (max(values) - min(values)) / middle if middle and len(timed) > 1 else None,
     }

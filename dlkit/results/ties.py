@@ -19,7 +19,7 @@ def setting_error(timed: Sequence[ResultRecord]) -> float | None:
     if not timed:
         return None
     errors = [trial["samples_per_s_error"] for trial in timed]
-    own = fmean((UNKNOWN_ERROR if error is None else error) ** 2 for error in errors)
+    own = fmean([(UNKNOWN_ERROR if error is None else error) ** 2 for error in errors])
     logs = [math.log(trial["samples_per_s"]) for trial in timed if trial["samples_per_s"] > 0] or [0.0]
     mean = fmean(logs)
     return math.sqrt(own + sum((each - mean) ** 2 for each in logs)) / len(logs)
