@@ -18,7 +18,7 @@ _ALONE = "Runs only because a batch of one needs no stacking; pass a collate_fn 
 _UNREACHED = "Ended before it reached the data that fails other settings, so it is not recommended."
 _APART = "Kept apart, as another run differs at the same settings by more than noise. "
 
-_READ = [*CONTEXT, *SETTING, *MEASURES, "run", "status", "note", "samples_per_s_error"]
+_SUMMARIZED = [*CONTEXT, *SETTING, *MEASURES, "run", "status", "note", "samples_per_s_error"]
 _SUMMARY_DTYPES = {
     **{name: DTYPES[name] for name in (*CONTEXT, *SETTING, "status") if name != "ranks"},
     "best": "bool",
@@ -54,7 +54,7 @@ def collapse(results: pd.DataFrame, metric: str) -> list[list[dict[str, Any]]]:
 
     The range and spread are taken over `metric`. Each record also has `run`, `runs` and `error`.
     """
-    trials = records_of(distinct(checked(results))[_READ])
+    trials = records_of(distinct(checked(results))[_SUMMARIZED])
     for alike in grouped(trials, *CONTEXT).values():
         pools = pools_of_runs(alike)
         for trial in alike:
