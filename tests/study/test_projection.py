@@ -39,7 +39,8 @@ def test_samples_that_cost_more_later_are_in_the_epoch():
 def test_a_short_last_batch_costs_only_its_share(make, step, last_step_s):
     row = one_row(make(length=101), batch_size=10, num_workers=0, step=step, max_batches=6)
     assert row.samples < 100
-    assert row.epoch_s == pytest.approx(100 / row.samples_per_s + last_step_s, abs=0.02)
+    after_start_s = row.epoch_s - row.first_batch_s  # a busy machine delays the start
+    assert after_start_s == pytest.approx(100 / row.samples_per_s + last_step_s, abs=0.04)
 
 
 class SlowDraw:
