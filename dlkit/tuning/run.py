@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,12 @@ from dlkit.tuning.planner import WINDOW, Tried
 UNSEEN_FACTOR = 3  # without a trial, at most this many times the workers that the probe ran are advised
 PREDICTED_GAIN = 1.2  # without a trial, a smaller one is not advised
 UNKNOWN_SAMPLE_S = 0.001  # ranks the settings to fall back on, where nothing has worked yet
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The run holds its contest, so a plain callback would make a cycle that keeps the dataset alive."""
+    reference: Callable[[], Any] = weakref.WeakMethod(method)
+    return lambda *arguments: reference()(*arguments)
 
 
 class TuningRun:
@@ -74,10 +81,10 @@ class TuningRun:
             self.probe.model if self.probe else self._model_from(first),
             self.own,
             self._candidates(),
-            self._measure,
-            self._left_s,
+            _weakly(self._measure),
+            _weakly(self._left_s),
             least_rounds=study.plan.repeats,
-            admits=self._admits,
+            admits=_weakly(self._admits),
             may_keep=base.replace() == self.own,
             tried=first,
         )

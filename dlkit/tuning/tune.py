@@ -77,5 +77,4 @@ class Tuning:
                 run.run()
             run.report_progress()
             conclusion, results = conclude(run), study.frame(run.trials)
-            run.contest = None  # it calls the run back, and that cycle would keep the user's dataset alive
             return Advice(conclusion, self._plan.workload, self._names, results, self._plan.loop_share)
